@@ -1,0 +1,121 @@
+"""When a Trainer or Fabric starts: meet the other ranks, and check that they make one job."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lightning_envs import detection, fingerprint, gpus, membership, processes, shape
+from lightning_envs.environments.base import LaunchEnvironment
+from lightning_envs.errors import LaunchError
+from lightning_envs.integration import planning, private
+from lightning_envs.launch import Launch
+from lightning_envs.launchers import lightning
+from lightning_envs.meeting import group, roll_call
+from lightning_envs.runs import handover
+
+# Under these, people start sweeps as well as jobs.
+_LAUNCHERS_OF_SWEEPS = ("slurm", "openmpi", "mpich")
+
+
+@contextlib.contextmanager
+def starting_siblings(environment: Any, count: int, num_nodes: int) -> Iterator[None]:
+    """Surround Lightning's start of its children with a note that tells them their place."""
+    if isinstance(environment, LaunchEnvironment):
+        parent, run_id = _agree_on_siblings(environment, count)
+    else:
+        parent, run_id = _parent_under_stock_environment(environment, count, num_nodes), None
+    parent = replace(parent, main_address=environment.main_address, main_port=environment.main_port)
+    # Lightning exports it next. Remembered now, this process does not take the note for its own.
+    os.environ["MASTER_PORT"] = str(parent.main_port)
+    membership.remember(parent, run_id)
+    # Lightning's own variables are enough for one node with no launcher, and then we add none.
+    needs_note = num_nodes > 1 or not parent.left_to_lightning or any(lightning.task_marks(os.environ))
+    if needs_note or "RANK" in os.environ:
+        os.environ[lightning.PARENT] = lightning.describe_parent(os.environ, parent)
+    try:
+        yield
+    finally:
+        os.environ.pop(lightning.PARENT, None)
+
+
+def correct_shape(strategy: Any, arrangement: planning.Arrangement) -> None:
+    """Hold the roll call, and decide again now that the whole layout is known."""
+    meeting = arrangement.environment._meet()
+    launch, request = meeting.launch, arrangement.request
+    plan = shape.decide(launch, request)
+    private.correct_num_nodes(strategy, plan.num_nodes)
+    if arrangement.sees_few_gpus:
+        index = gpus.device_index(launch, request.visible, meeting.place_among_sharers)
+        strategy.parallel_devices = [torch.device("cuda", index)] * len(strategy.parallel_devices)
+
+
+def agree_on_group(strategy: Any, arrangement: planning.Arrangement) -> None:
+    meeting = arrangement.environment._meet()
+    launch = meeting.launch
+    group.check_existing(launch)
+    alike = None
+    if arrangement.plan.inferred and launch.launcher in _LAUNCHERS_OF_SWEEPS:
+        alike = {"numeric hyperparameters": group.summarise(fingerprint.numbers(getattr(strategy, "model", None)))}
+        # Under Hydra, Lightning gives its children arguments of their own.
+        if not launch.has_siblings or launch.local_rank == 0:
+            script, *arguments = processes.command_line() or [""]
+            alike = {"command lines": group.summarise([os.path.basename(script), *arguments]), **alike}
+    gpu = gpus.hardware_name(strategy.root_device.index) if private.uses_nccl(strategy) else None
+    intent = group.Intent(gpu=gpu, alike=alike, handles_preemption=arrangement.handles_preemption)
+    arrangement.handles_preemption = group.agree(meeting, intent, arrangement.environment._deadline())
+    group.enter(meeting)
+    group.announce(meeting)
+
+
+def remember_foreign_group(environment: Any) -> None:
+    """Under an environment that is not ours, the helpers and spawned workers still need the true rank."""
+    if not dist.is_initialized():
+        return
+    with contextlib.suppress(LaunchError):
+        launch = detection.current()
+        rank, world_size = dist.get_rank(), dist.get_world_size()
+        if launch.left_to_lightning or (launch.rank, launch.world_size) != (rank, world_size):
+            place = _stock_place(rank, world_size, environment.local_rank(), None, None)
+            if launch.launcher is not None and (launch.rank, launch.world_size) == (rank, world_size):
+                place = replace(launch, provisional=False)
+            address, port = environment.main_address, environment.main_port
+            if world_size > 1:
+                place = replace(place, main_address=address, main_port=port)
+                membership.remember(place, handover.known_run_id(launch))
+
+
+def _agree_on_siblings(environment: LaunchEnvironment, count: int) -> tuple[Launch, str]:
+    with roll_call.telling_the_others(environment._task()):
+        meeting = environment._meet()
+        if count == 1:
+            return meeting.launch, meeting.run_id
+        parent = replace(meeting.launch, identity=meeting.session).with_siblings(count)
+        group.check_existing(parent)
+        group.agree(meeting, group.Intent(siblings=count), environment._deadline())
+    return parent, meeting.run_id
+
+
+def _parent_under_stock_environment(environment: Any, count: int, num_nodes: int) -> Launch:
+    node_rank = environment.node_rank()
+    # A NODE_RANK beyond num_nodes is for Lightning to judge.
+    return _stock_place(node_rank * count, max(num_nodes, node_rank + 1) * count, 0, count, node_rank)
+
+
+def _stock_place(rank: int, world_size: int, local_rank: int, local_size: int | None, node_rank: int | None) -> Launch:
+    return Launch(
+        "lightning",
+        rank,
+        world_size,
+        local_rank,
+        local_size,
+        node_rank=node_rank,
+        num_nodes=None,
+        identity="lightning",
+        has_siblings=True,
+        left_to_lightning=True,
+    )

@@ -1,0 +1,141 @@
+"""While a Trainer or Fabric is built: choose the environment, and fill in what the script left unsaid."""
+
+import functools
+import os
+import sys
+import warnings
+from dataclasses import dataclass
+
+import torch.distributed as dist
+
+from lightning_envs import detection, environments, gpus, membership, processes, shape
+from lightning_envs.deadline import DEFAULT_SECONDS, timeout_seconds
+from lightning_envs.environments import outside
+from lightning_envs.environments.base import LaunchEnvironment
+from lightning_envs.errors import LaunchError
+from lightning_envs.integration.private import Connector
+from lightning_envs.launch import Launch
+from lightning_envs.launchers import slurm
+from lightning_envs.log import log
+from lightning_envs.meeting import roll_call
+
+_CLASS_OF = {cls._launcher: cls for cls in (getattr(environments, name) for name in environments.__all__)}
+
+
+@dataclass
+class Arrangement:
+    """Kept on the strategy. A strategy without one is left to Lightning."""
+
+    environment: LaunchEnvironment
+    request: shape.Request
+    plan: shape.Plan
+    # This process sees fewer GPUs than its node has tasks, so its index is not its local rank.
+    sees_few_gpus: bool = False
+    # Set by the pre-emption callback, and cleared again unless all ranks have it.
+    handles_preemption: bool = False
+
+
+def arrange(connector: Connector) -> Arrangement | None:
+    passed = connector.environment
+    if connector.uses_xla or not (passed is None or isinstance(passed, LaunchEnvironment)):
+        return None
+    mode = roll_call.detect_for_all(detection.mode)
+    if passed is None and mode != "independent" and (found := outside.find(mode)) is not None:
+        connector.environment = found
+        return None
+    launch = roll_call.detect_for_all(detection.current if passed is None else detection.requested)
+    if launch.left_to_lightning and (passed is None or launch.launcher is not None):
+        if passed is not None:
+            connector.environment = None
+        elif launch.launcher is None:
+            _mention_escape()
+        return None
+    environment = passed or _CLASS_OF.get(launch.launcher, LaunchEnvironment)()
+    with roll_call.telling_the_others(launch):
+        return _arrange(connector, environment)
+
+
+def check_gpus(launch: Launch, request: shape.Request) -> None:
+    gpus.check_enough(launch, request.visible, os.environ)
+    if request.strategy is shape.Strategy.DEEPSPEED:
+        raise LaunchError(
+            f"This task sees {request.visible} of the GPUs for its node's {launch.local_world_size} tasks, and "
+            "DeepSpeed needs all of them visible.\nUse `--gpus-per-node` instead of `--gpus-per-task` or `--gpu-bind`."
+        )
+
+
+def _arrange(connector: Connector, environment: LaunchEnvironment) -> Arrangement | None:
+    request = shape.Request(
+        connector.devices,
+        connector.num_nodes,
+        connector.strategy,
+        names_environment=connector.environment is not None,
+        visible=connector.accelerator.auto_device_count(),
+        in_helper=detection.is_helper(),
+        under_submitit=_is_submitted_function(),
+    )
+    strategy_seconds = connector.timeout.total_seconds() if connector.timeout else 0
+    environment._default_timeout = max(DEFAULT_SECONDS, strategy_seconds)
+    environment._siblings = 1
+    timeout_seconds()  # A bad value is reported now, not at the first wait.
+
+    launch = environment._task()
+    plan = shape.decide(launch, request)
+    if launch.world_size == 1 and request.strategy is shape.Strategy.SPAWN:
+        # The children get a pickled environment, and only Lightning's own learns their ranks.
+        connector.environment = connector.stock_local_environment()
+        return None
+    if plan.alone:
+        _explain_alone(launch)
+    elif plan.devices is None or (launch.node_rank is None and launch.may_start_siblings):
+        launch = environment._meet().launch
+        plan = shape.decide(launch, request)
+    environment._siblings = plan.siblings
+    connector.environment = environment
+    arrangement = Arrangement(environment, request, plan)
+    if plan.alone or launch.world_size == 1:
+        return arrangement
+
+    devices = plan.devices or 1
+    connector.set_shape(devices, plan.num_nodes, distributed=True)
+    if connector.uses_gpus and plan.siblings == 1 and request.visible < devices and not connector.names_its_devices:
+        # Gloo lets processes share a GPU.
+        if connector.backend != "gloo":
+            check_gpus(launch, request)
+        connector.use_one_gpu_for_all(launch.local_rank % request.visible, devices)
+        arrangement.sees_few_gpus = True
+    return arrangement
+
+
+def _is_submitted_function() -> bool:
+    """A script that a submitted function starts inherits submitit's variable, but can be started again."""
+    if not os.environ.get("SUBMITIT_EXECUTOR"):
+        return False
+    main = getattr(sys.modules["__main__"].__spec__, "name", "")
+    return main.startswith("submitit.") or not any(
+        "submitit.core._submit" in parent.read("cmdline") for _, parent in processes.lineage()
+    )
+
+
+def _explain_alone(launch: Launch) -> None:
+    trained_together = launch.has_siblings or membership.recall() is not None or dist.is_initialized()
+    if launch.rank == 0 and not trained_together:
+        _warn_once(
+            f"{launch.world_size} processes were launched, but each will train alone on one device. To train them as "
+            'one job, pass strategy="ddp" and leave out `devices`. If they are separate runs, set '
+            "LIGHTNING_ENVS=independent."
+        )
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
+
+
+def _mention_escape() -> None:
+    """`salloc` names its job "interactive" by itself, so the escape may be no one's wish."""
+    if os.environ.get("SLURM_PROCID") == "1" and slurm.is_escaped(os.environ) and not processes.is_worker_of_a_server():
+        log.warning(
+            'The tasks of this step will not be joined: the job is named "interactive", or SLURM_NTASKS is unset. '
+            "Set LIGHTNING_ENVS=slurm to train them as one job."
+        )

@@ -1,0 +1,1 @@
+"""One reader for each launcher: a pure function that returns `None` for "not mine" and raises for "broken"."""

@@ -1,0 +1,27 @@
+"""What Open MPI and MPICH have in common: ranks and sizes, but nothing about the other hosts."""
+
+from lightning_envs import variables
+from lightning_envs.launch import Launch
+from lightning_envs.variables import Environ
+
+
+def describe(environ: Environ, launcher: str, names: tuple[str, str, str, str], identity: str) -> Launch:
+    """Build the record from the variables that hold the rank, the size, the local rank and the local size."""
+    variables.require(environ, names, f"The launcher is {launcher}", "Do not unset the launcher's variables.")
+    rank, world_size = variables.index_and_count(environ, names[0], names[1])
+    local_rank, local_size = variables.index_and_count(environ, names[2], names[3], world_size)
+    one_host = local_size == world_size
+    return Launch(
+        launcher,
+        rank,
+        world_size,
+        local_rank,
+        local_size,
+        node_rank=0 if one_host else None,
+        num_nodes=1 if one_host else None,
+        even=True if one_host else None,
+        main_address=variables.main_address(environ),
+        main_port=variables.main_port(environ),
+        identity=f"{launcher}/{identity}",
+        may_start_siblings=True,
+    )

@@ -1,0 +1,97 @@
+"""A PMI-1 client: one line of `key=value` pairs for each message, on Hydra's socket."""
+
+import atexit
+import contextlib
+import functools
+import os
+import select
+import socket
+import sys
+
+from lightning_envs import processes, variables
+from lightning_envs.deadline import Deadline
+from lightning_envs.errors import LaunchError, LaunchTimeout
+
+_LONGEST_LINE = 8192
+_WITHOUT_PMI = "Set MASTER_ADDR to rank 0's host and MASTER_PORT to a free port, so that PMI is not needed."
+
+
+class Conversation:
+    """It stays open until the exit, because the user's own `MPI_Init` needs the same socket."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._inherited = variables.integer(os.environ, "PMI_FD")
+        self._interrupted = False
+        deadline = Deadline.start()
+        try:
+            if self._inherited is not None:
+                self._socket = socket.socket(fileno=os.dup(self._inherited))
+                self.size = variables.required_integer(os.environ, "PMI_SIZE")
+            else:
+                host, _, port = os.environ["PMI_PORT"].strip().rpartition(":")
+                self._socket = socket.create_connection((host, int(port)), deadline.left)
+                self._ask(f"initack pmiid={variables.required_integer(os.environ, 'PMI_ID')}", deadline)
+                self.size = int({**self._read(deadline), **self._read(deadline), **self._read(deadline)}["size"])
+        except LaunchError:
+            raise
+        except (OSError, KeyError, ValueError, OverflowError) as error:
+            raise LaunchError(
+                f"Hydra's PMI socket is not open in this process ({error!r}); a wrapper may have closed it.\n"
+                f"{_WITHOUT_PMI}"
+            ) from None
+        self._ask("init pmi_version=1 pmi_subversion=1", deadline)
+        atexit.register(self._finalize)
+        self.job_name = self._ask("get_my_kvsname", deadline)["kvsname"]
+
+    def broadcast(self, key: str, value: str | None, deadline: Deadline) -> str:
+        """Return the `value` of the one rank that gave it. Every rank must take part."""
+        if value is not None:
+            self._ask(f"put kvsname={self.job_name} key={key} value={value}", deadline)
+        self._ask("barrier_in", deadline)
+        return self._ask(f"get kvsname={self.job_name} key={key}", deadline)["value"]
+
+    def _ask(self, command: str, deadline: Deadline) -> dict[str, str]:
+        self._interrupted = True
+        try:
+            self._socket.sendall(f"cmd={command}\n".encode())
+            reply = self._read(deadline)
+        except ConnectionError as error:
+            raise LaunchError(f"Hydra closed its PMI socket ({error}).\n{_WITHOUT_PMI}") from None
+        self._interrupted = False
+        if reply.get("rc", "0") != "0":
+            raise LaunchError(f"Hydra refused {command!r}: {reply.get('msg')}.\n{_WITHOUT_PMI}")
+        return reply
+
+    def _read(self, deadline: Deadline) -> dict[str, str]:
+        # No buffer and no socket timeout: both would disturb an MPI library that shares the descriptor.
+        readable = select.poll()
+        readable.register(self._socket, select.POLLIN)
+        line = b""
+        while not line.endswith(b"\n"):
+            if not readable.poll(deadline.left * 1000):
+                raise LaunchTimeout(
+                    f"Waited {deadline.seconds:g} s for the other ranks to reach mpiexec, which does not tell who is "
+                    "missing.\nSet MASTER_ADDR to rank 0's host and MASTER_PORT to a free port to get their numbers."
+                )
+            if not (byte := self._socket.recv(1)) or len(line) > _LONGEST_LINE:
+                raise ConnectionError("no whole reply")
+            line += byte
+        return dict(pair.partition("=")[::2] for pair in line.decode(errors="replace").split())
+
+    def _finalize(self) -> None:
+        # Hydra kills the other ranks when one leaves without this, which is what a failure should do.
+        if os.getpid() != self._pid or self._interrupted or processes.failed():
+            return
+        with contextlib.suppress(OSError, LaunchError):
+            if self._inherited is not None:
+                mpi = sys.modules.get("mpi4py.MPI")
+                # mpi4py finalizes after us, and `MPI_Finalize` closes the descriptor.
+                if (mpi and mpi.Is_initialized()) or not os.path.sameopenfile(self._inherited, self._socket.fileno()):
+                    return
+            self._ask("finalize", Deadline(5))
+
+
+@functools.cache
+def conversation() -> Conversation:
+    return Conversation()

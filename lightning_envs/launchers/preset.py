@@ -1,0 +1,68 @@
+"""Variables set by hand, or by a launcher without marks of its own, such as Kubeflow or DeepSpeed."""
+
+from lightning_envs import variables
+from lightning_envs.launch import Launch
+from lightning_envs.variables import Environ
+
+COMPLETE_SET = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def read(environ: Environ) -> Launch | None:
+    """Describe this process, or return None if RANK is not set."""
+    if variables.text(environ, "RANK") is None:
+        return None
+    needed = COMPLETE_SET[:2] if variables.integer(environ, "WORLD_SIZE", 1) == 1 else COMPLETE_SET
+    seen = f"RANK={variables.integer(environ, 'RANK')} is set"
+    variables.require(environ, needed, seen, "Set them on every process, or unset RANK to run alone.")
+    return describe(environ)
+
+
+def describe(environ: Environ) -> Launch:
+    if variables.text(environ, "LOCAL_RANK") is None:
+        # Kubeflow's RANK counts pods, while its WORLD_SIZE may count their GPUs.
+        pods = (variables.text(environ, "PET_NNODES") or "").isdecimal()
+        rank, world_size = variables.index_and_count(environ, "RANK", "PET_NNODES" if pods else "WORLD_SIZE")
+        if not _local_size_name(environ) or variables.integer(environ, _local_size_name(environ), 1) == 1:
+            return _launch(environ, rank, world_size, 0, 1, node_rank=rank, may_start_siblings=True)
+        seen = f"{_local_size_name(environ)} says that this node runs several processes"
+        variables.require(environ, ("LOCAL_RANK",), seen, "Set it on every process.")
+
+    rank, world_size = variables.index_and_count(environ, "RANK", "WORLD_SIZE")
+    local_size: int | None = 1 if world_size == 1 else None
+    local_rank = variables.required_integer(environ, "LOCAL_RANK", 0, world_size - 1)
+    if name := _local_size_name(environ):
+        local_rank, local_size = variables.index_and_count(environ, "LOCAL_RANK", name, world_size)
+    node_name = next((name for name in ("NODE_RANK", "GROUP_RANK", "CROSS_RANK") if variables.text(environ, name)), "")
+    node_rank = variables.integer(environ, node_name, 0, world_size - 1)
+    return _launch(environ, rank, world_size, local_rank, local_size, node_rank=node_rank, may_start_siblings=False)
+
+
+def _local_size_name(environ: Environ) -> str:
+    return next((name for name in ("LOCAL_WORLD_SIZE", "LOCAL_SIZE") if variables.text(environ, name)), "")
+
+
+def _launch(
+    environ: Environ,
+    rank: int,
+    world_size: int,
+    local_rank: int,
+    local_size: int | None,
+    *,
+    node_rank: int | None,
+    may_start_siblings: bool,
+) -> Launch:
+    one_host = local_size == world_size
+    return Launch(
+        "preset",
+        rank,
+        world_size,
+        local_rank,
+        local_size,
+        node_rank=0 if one_host else node_rank,
+        num_nodes=1 if one_host else world_size if may_start_siblings else None,
+        even=True if one_host or may_start_siblings else None,
+        main_address=variables.main_address(environ),
+        main_port=variables.main_port(environ),
+        identity="preset",
+        may_start_siblings=may_start_siblings,
+    )

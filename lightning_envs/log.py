@@ -1,0 +1,14 @@
+"""The package's logger."""
+
+import logging
+
+log = logging.getLogger("lightning_envs")
+if log.level == logging.NOTSET:
+    log.setLevel(logging.INFO)
+
+# Like Lightning: speak up unless the program has set up logging for itself.
+if not log.hasHandlers():
+    _handler = logging.StreamHandler()
+    _handler.setFormatter(logging.Formatter("lightning_envs: %(message)s"))
+    log.addHandler(_handler)
+    log.propagate = False

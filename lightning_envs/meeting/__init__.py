@@ -1,0 +1,1 @@
+"""How the ranks find each other, before any process group exists."""

@@ -1,0 +1,218 @@
+"""Open rank 0's store, or find it.
+
+Every store of ours has a door: one key that says whether the roll call is held here, elsewhere, or is over.
+"""
+
+import contextlib
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lightning_envs import variables
+from lightning_envs.deadline import Background, Deadline
+from lightning_envs.errors import LaunchError, LaunchTimeout
+from lightning_envs.launch import Launch
+from lightning_envs.meeting import addresses, progress, store
+from lightning_envs.meeting.route import Route
+from lightning_envs.meeting.store import Line, Refused, Unreachable
+
+_DOOR = "door"
+_FULL_SEARCH_SECONDS = 0.25
+
+
+@dataclass
+class Arrival:
+    line: Line
+    # Only one process can chair, even if two claim rank 0.
+    chairs: bool
+    signpost: Line | None = None
+    # What rank 0 must tell the others before it fails.
+    refusal: LaunchError | None = None
+
+    def close_doors(self) -> None:
+        """The next program in the same task must not take this store for its own."""
+        if self.chairs:
+            self.line.put(_DOOR, {"closed": True})
+        self.signpost = None
+
+
+def arrive(launch: Launch, route: Route, deadline: Deadline) -> Arrival:
+    if launch.agent_store:
+        return Arrival(_Search(launch, route, lambda line: line).run(deadline), chairs=launch.rank == 0)
+    if launch.rank == 0:
+        return _host(launch, route, deadline)
+    signpost = _open_signpost(launch, route) if route.keeps_signpost else None
+    if signpost is not None:
+        signpost.put(_DOOR, {"signpost": True})
+    return Arrival(_Search(launch, route, _enter).run(deadline), chairs=False, signpost=signpost)
+
+
+def watch_for_rival(route: Route, own: Line, over: threading.Event, found: Callable[[Line], None]) -> None:
+    """Look for a second rank 0 at the address where the others gather, if that is another host."""
+    while not over.wait(0.5):
+        if any(map(addresses.is_own, addresses.resolve(route.hosts[0]))):
+            return
+        with contextlib.suppress(Unreachable, RuntimeError):
+            line = store.connect(route.hosts[0], own.store.port, own.prefix, patience=1)
+            door = _read_door(line)
+            if "open" in door and door != _read_door(own):
+                found(line)
+            if "open" in door:
+                return
+
+
+def _host(launch: Launch, route: Route, deadline: Deadline) -> Arrival:
+    signpost = _open_signpost(launch, route) if route.keeps_signpost else None
+    line = route.opened or signpost
+    if route.given_port and not route.opened:
+        line = store.listen(route.given_port, route.prefix, launch.world_size) or signpost
+        if line is None and not route.derived_ports:
+            return _join_holder_of_port(route, route.given_port)
+    line = line or store.listen(0, route.prefix, launch.world_size)
+    if line is None:
+        raise LaunchError(f"Rank 0 could not open any port on {socket.gethostname()}.\nCheck `ulimit -n`.")
+    port = line.store.port
+    line.put(_DOOR, {"open": secrets.token_hex(8)})
+    if signpost is not None and signpost.store.port != port:
+        signpost.put(_DOOR, {"port": port})
+    if route.derived_ports and not route.keeps_signpost:
+        distant = _Search(launch, route, _find_signpost).run(deadline)
+        distant.put(_DOOR, {"port": port, "host": distant.own_address})
+        _read_door(distant)  # A write is only known to have arrived once a read has answered.
+    refusal = _port_in_use(launch.main_port) if launch.main_port not in (None, port) else None
+    return Arrival(line, chairs=True, signpost=signpost, refusal=refusal)
+
+
+def _open_signpost(launch: Launch, route: Route) -> Line:
+    for port in route.derived_ports:
+        if (line := store.listen(port, route.prefix, launch.world_size)) is not None:
+            return line
+    raise LaunchError(
+        f"The ports {', '.join(map(str, route.derived_ports))} are all in use on {socket.gethostname()}.\n"
+        "Launch again, which gives other ports."
+    )
+
+
+def _port_in_use(port: int | None) -> LaunchError:
+    return LaunchError(
+        f"MASTER_PORT={port} is already in use on {socket.gethostname()}, where rank 0 must listen.\n"
+        "Choose another port. Under srun and mpirun, unset it and a free one is found."
+    )
+
+
+def _join_holder_of_port(route: Route, port: int) -> Arrival:
+    """If another rank 0 of this launch holds the port, report to it, so that all ranks learn of the duplicate."""
+    patience = Deadline(0.5)
+    while not patience.passed:
+        with contextlib.suppress(Unreachable):
+            return Arrival(_enter(store.connect(addresses.LOOPBACK, port, route.prefix, patience=1)), chairs=False)
+        patience.pause(0.1)
+    raise _port_in_use(port)
+
+
+def _read_door(line: Line) -> dict[str, object]:
+    door = line.peek(_DOOR)
+    return door if isinstance(door, dict) else {}
+
+
+class _OursButNotReady(Unreachable):
+    """This is the launch's own store, so the other ports need no look."""
+
+
+def _enter(line: Line) -> Line:
+    door = _read_door(line)
+    host, port = door.get("host", line.host), door.get("port")
+    if isinstance(host, str) and variables.is_host(host) and isinstance(port, int) and 0 < port < 2**16:
+        try:
+            line = store.connect(host, port, line.prefix, patience=2)
+        except Unreachable as error:
+            raise _OursButNotReady(f"it points to rank 0 at {addresses.endpoint(host, port)}, where {error}") from None
+        door = _read_door(line)
+    if "open" in door:
+        return line
+    if "signpost" in door:
+        raise _OursButNotReady("the meeting point is open, but rank 0 has not reported to it")
+    if "closed" in door:
+        raise Unreachable("the roll call was over before this process came; another process may have its rank")
+    raise Unreachable("another job's store answered")
+
+
+def _find_signpost(line: Line) -> Line:
+    if "signpost" not in _read_door(line):
+        raise Unreachable("another job's store answered")
+    return line
+
+
+class _Search:
+    """Try the route's hosts and ports until `accept` returns a line."""
+
+    def __init__(self, launch: Launch, route: Route, accept: Callable[[Line], Line]) -> None:
+        self._launch = launch
+        self._route = route
+        self._accept = accept
+        self._hosts = list(dict.fromkeys(route.hosts))
+        self._given_up = False
+        self._last_seen = f"at {addresses.endpoint(route.hosts[0], route.ports[0])}, nothing answered"
+
+    def run(self, deadline: Deadline) -> Line:
+        searching = Background(lambda: self._search(deadline))
+        try:
+            progress.wait(searching, deadline, self._launch, lambda: f"rank 0: {self._last_seen}")
+        finally:
+            self._given_up = True
+            finished = searching.wait(0.2)
+        if finished and (line := searching.result()) is not None:
+            return line
+        missing = "rank 0" if self._launch.rank else "the meeting point"
+        raise LaunchTimeout(
+            f"Rank {self._launch.rank} on {socket.gethostname()} could not reach {missing} within "
+            f"{deadline.seconds:g} s: {self._last_seen}.\nThe address is {self._route.source}. Check that {missing} "
+            "started there and that the port is open, or raise LIGHTNING_ENVS_TIMEOUT."
+        )
+
+    def _search(self, deadline: Deadline) -> Line | None:
+        # Thousands of ranks must not flood a host that is still starting.
+        longest_pause = max(0.01, self._launch.world_size / 4000)
+        next_full_search = _FULL_SEARCH_SECONDS
+        while not self._given_up:
+            full = deadline.elapsed >= next_full_search
+            try:
+                return self._try_all(full, patience=min(1 + deadline.elapsed / 4, 15))
+            except Refused:
+                deadline.pause(longest_pause)
+            except Unreachable:
+                deadline.pause(10 * longest_pause)
+            if full:
+                next_full_search = deadline.elapsed + _FULL_SEARCH_SECONDS + 10 * longest_pause
+            if deadline.passed:
+                break
+        return None
+
+    def _try_all(self, full: bool, patience: float) -> Line:
+        """Nearly always the first port is the one, so a refusal there ends all but the full searches."""
+        first_failure = None
+        for port in self._route.ports:
+            for host in self._hosts:
+                try:
+                    return self._try(host, port, patience)
+                except Unreachable as failure:
+                    ours = isinstance(failure, _OursButNotReady)
+                    if first_failure is None or ours:
+                        first_failure = failure
+                        self._last_seen = f"at {addresses.endpoint(host, port)}, {failure}"
+                    if ours or self._given_up or (isinstance(first_failure, Refused) and not full):
+                        raise
+        raise first_failure or Unreachable()
+
+    def _try(self, host: str, port: int, patience: float) -> Line:
+        if "SLURM_JOB_ID" in os.environ and not self._launch.main_address and not addresses.resolve(host):
+            host = addresses.slurm_node_address(host) or host
+        try:
+            return self._accept(store.connect(host, port, self._route.prefix, patience))
+        except LaunchError:
+            raise
+        except RuntimeError:
+            raise Unreachable("the connection was lost") from None
