@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -16,6 +17,7 @@ from lightning_envs.integration import hook
 # Receives the original function, then the call's own arguments.
 Around = Callable[..., Any]
 
+_START_CHILDREN = "strategies.launchers.subprocess_script:_SubprocessScriptLauncher._call_children_scripts"
 _CONNECTOR_STATE = (
     *("_accelerator_flag", "_strategy_flag", "_cluster_environment_flag"),
     *("_devices_flag", "_num_nodes_flag", "_parallel_devices"),
@@ -103,7 +105,7 @@ def wrap_launching(
     arounds = {
         f"{connector}._set_parallel_devices_and_init_accelerator": choose_devices,
         f"{connector}._lazy_init_strategy": finish_strategy,
-        "strategies.launchers.subprocess_script:_SubprocessScriptLauncher._call_children_scripts": start_children,
+        _START_CHILDREN: start_children,
         "strategies.strategy:Strategy.setup_environment": set_up_environment,
         "strategies.ddp:DDPStrategy.distributed_sampler_kwargs": sampler_arguments,
     }
@@ -246,3 +248,122 @@ def correct_num_nodes(strategy: Any, num_nodes: int) -> None:
         strategy._num_nodes = num_nodes
     if hasattr(strategy.launcher, "num_nodes"):
         strategy.launcher.num_nodes = num_nodes
+
+
+def wrap_training(
+    package: str,
+    *,
+    start_children: Around,
+    restore: Around,
+    register_handlers: Around,
+    select_fetcher: Around,
+    run_batch: Around,
+) -> None:
+    epoch_loop = "loops.training_epoch_loop:_TrainingEpochLoop"
+    checkpoints = "trainer.connectors.checkpoint_connector:_CheckpointConnector"
+    for path in (
+        f"{epoch_loop}._should_accumulate",
+        f"{checkpoints}._hpc_resume_path",
+        "loops.fit_loop:_set_sampler_epoch",
+        "utilities.combined_loader:CombinedLoader._state_dicts",
+        "utilities.combined_loader:CombinedLoader._load_state_dicts",
+    ):
+        _lookup(package, path)
+    for path, names in {
+        epoch_loop: ("_batches_that_stepped", "_restarting", "max_steps", "val_loop"),
+        "loops.fit_loop:_FitLoop": ("_combined_loader", "_data_fetcher"),
+        "loops.fetchers:_PrefetchDataFetcher": ("batches", "prefetch_batches"),
+    }.items():
+        _check_state(getattr(*_lookup(package, path)), names)
+    _wrap_all(
+        package,
+        {
+            _START_CHILDREN: start_children,
+            f"{checkpoints}._restore_modules_and_callbacks": restore,
+            "trainer.connectors.signal_connector:_SignalConnector.register_signal_handlers": register_handlers,
+            "loops.fit_loop:_select_data_fetcher": select_fetcher,
+            f"{epoch_loop}.advance": run_batch,
+        },
+    )
+
+
+def is_accumulating(trainer: Any) -> bool:
+    return bool(trainer.fit_loop.epoch_loop._should_accumulate())
+
+
+def logged_steps(trainer: Any) -> int:
+    """The step that loggers are given."""
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def is_hpc_checkpoint(connector: Any, path: Any) -> bool:
+    return path is not None and path == connector._hpc_resume_path
+
+
+def global_step_of(trainer: Any, path: Any) -> int:
+    """Return -1 for a checkpoint that does not tell without being loaded into the model."""
+    if os.path.isdir(path):
+        path = os.path.join(path, "meta.pt")
+    try:
+        return int(_trusting(trainer.strategy.checkpoint_io.load_checkpoint, path)["global_step"])
+    except (FileNotFoundError, KeyError):
+        return -1
+
+
+def restore_own_checkpoint(restore: Callable[..., None], connector: Any, path: str) -> None:
+    _trusting(restore, connector, path)
+
+
+def _trusting(load: Callable[..., Any], *args: Any) -> Any:
+    """torch would refuse the hyperparameter objects in a checkpoint that this run wrote or was told to load."""
+    takes_option = "weights_only" in inspect.signature(load).parameters
+    return load(*args, weights_only=False) if takes_option else load(*args)
+
+
+def wait_for_checkpoint(trainer: Any) -> None:
+    """An asynchronous plugin returns before it has written."""
+    plugin = trainer.strategy.checkpoint_io
+    if _inherits(type(plugin), "AsyncCheckpointIO"):
+        plugin.teardown()
+
+
+def data_state(trainer: Any) -> dict[str, Any] | None:
+    """This rank's position in its stateful loaders, with the batches that Lightning has fetched ahead."""
+    loader = trainer.fit_loop._combined_loader
+    if not (states := loader._state_dicts()):
+        return None
+    ahead = getattr(trainer.fit_loop._data_fetcher, "batches", []) if len(states) == len(loader.flattened) else []
+    return {"loaders": states, "fetched_ahead": list(ahead)}
+
+
+def resume_mid_epoch(
+    trainer: Any, fetcher: Any, state: dict[str, Any] | None, steps: int, *, in_validation: bool
+) -> Callable[[], bool]:
+    """Call this before the fetcher starts, and the result before the first batch, to learn whether to run it.
+
+    Lightning guesses where a checkpoint was taken, and then skips or repeats parts of a step. We know where.
+    """
+    fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    # Lightning sets the epoch only after the workers have begun on the order of epoch 0.
+    for loader in fit_loop._combined_loader.flattened:
+        vars(sys.modules[type(fit_loop).__module__])["_set_sampler_epoch"](loader, trainer.current_epoch)
+    if state is not None:
+        fit_loop._combined_loader._load_state_dicts(state["loaders"])
+    ahead = state["fetched_ahead"] if state is not None else []
+    depth = getattr(fetcher, "prefetch_batches", 0)
+    if ahead:
+        fetcher.prefetch_batches = 0
+    max_steps = epoch_loop.max_steps
+    if in_validation and max_steps == trainer.global_step:
+        # Or Lightning would return at once, without the last validation.
+        epoch_loop.max_steps += 1
+
+    def finish() -> bool:
+        for loop in (fit_loop, epoch_loop, epoch_loop.val_loop):
+            loop._restarting = False
+        epoch_loop.max_steps, epoch_loop._batches_that_stepped = max_steps, steps
+        if ahead:
+            fetcher.batches, fetcher.prefetch_batches = list(ahead), depth
+        return not in_validation
+
+    return finish

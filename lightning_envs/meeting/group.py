@@ -86,7 +86,8 @@ def _judge(posts: list[Post]) -> list[bool]:
         if intent.siblings != intents[0].siblings:
             raise LaunchError(
                 f"The ranks disagree on the world size: {posts[0].host} would run {intents[0].siblings} processes and "
-                f"{post.host} {intent.siblings}.\nPass the same `devices` on every node, or start one task for each GPU."
+                f"{post.host} {intent.siblings}.\n"
+                "Pass the same `devices` on every node, or start one task for each GPU."
             )
         if intent.gpu is not None and (owner := owners.setdefault((post.host, intent.gpu), post.rank)) != post.rank:
             on_host = [other.gpu for other, p in zip(intents, posts, strict=True) if p.host == post.host]

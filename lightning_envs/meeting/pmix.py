@@ -33,7 +33,7 @@ def hosts_by_rank(count: int) -> list[str] | None:
         return None
     try:
         hosts = []
-        for process.rank in range(count):  # noqa: B020
+        for process.rank in range(count):
             value = ctypes.POINTER(_Value)()
             status = library.PMIx_Get(
                 ctypes.byref(process), b"pmix.hname", None, ctypes.c_size_t(0), ctypes.byref(value)

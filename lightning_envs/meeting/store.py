@@ -49,7 +49,7 @@ class Line:
     def put_many(self, values: dict[str, object]) -> None:
         if values:
             texts = [json.dumps(value, separators=(",", ":")) for value in values.values()]
-            self.store.multi_set([self.prefix + key for key in values], texts)
+            self.store.multi_set([self.prefix + key for key in values], texts)  # type: ignore[attr-defined]
 
     def peek(self, key: str) -> Any:
         """Return the value, or None at once if there is none."""
@@ -72,7 +72,7 @@ class Line:
         return self.store.add(self.prefix + key, amount)
 
     def enlist(self, key: str, number: int) -> None:
-        self.store.append(self.prefix + key, f"{number},")
+        self.store.append(self.prefix + key, f"{number},")  # type: ignore[attr-defined]
 
     def enlisted(self, key: str) -> list[int]:
         content = self.store.compare_set(self.prefix + key, _ABSENT, _ABSENT)

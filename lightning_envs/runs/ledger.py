@@ -6,7 +6,6 @@ Step ids cannot, since they start again. So each launch claims a numbered entry 
 import itertools
 import json
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from lightning_envs import files, variables
@@ -34,10 +33,9 @@ def claim(key: str, restarts: int) -> int | None:
     return None
 
 
-def _folders() -> Iterator[Path]:
-    if submitted_from := variables.text(os.environ, "SLURM_SUBMIT_DIR"):
-        yield Path(submitted_from, _FOLDER)
-    yield Path(os.path.expanduser("~"), _FOLDER)
+def _folders() -> list[Path]:
+    roots = (variables.text(os.environ, "SLURM_SUBMIT_DIR") or ".", os.path.expanduser("~"))
+    return [Path(root, _FOLDER) for root in roots]
 
 
 def _claim_in(folder: Path, key: str, restarts: int) -> int:

@@ -1,0 +1,1 @@
+"""`lightning-envs doctor`: check a launch without a model."""

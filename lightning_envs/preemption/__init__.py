@@ -1,0 +1,46 @@
+"""Save, requeue and resume a Slurm job. These are the functions behind Lightning's `callbacks_factory` groups."""
+
+import os
+import threading
+import warnings
+from importlib import import_module
+from typing import Any
+
+from lightning_envs import detection
+from lightning_envs.errors import LaunchError
+from lightning_envs.integration import hook
+
+
+def callbacks_for_pytorch_lightning() -> list[Any]:
+    return _callbacks("pytorch_lightning", "for_pytorch_lightning")
+
+
+def callbacks_for_lightning() -> list[Any]:
+    return _callbacks("lightning.pytorch", "for_lightning")
+
+
+def _callbacks(package: str, module: str) -> list[Any]:
+    if hook.is_off():
+        return []
+    if not hook.is_installed():
+        _warn_if_hook_is_missed()
+        return []
+    if "SLURM_JOB_ID" not in os.environ or threading.current_thread() is not threading.main_thread():
+        return []
+    from lightning_envs.preemption import callback
+
+    requeue_signal = callback.prepare(package)
+    return [] if requeue_signal is None else [import_module(f"{__name__}.{module}").Preemption(requeue_signal)]
+
+
+def _warn_if_hook_is_missed() -> None:
+    try:
+        missed = not detection.current().left_to_lightning
+    except LaunchError:
+        missed = True
+    if missed:
+        warnings.warn(
+            "A launcher started this process, but the hook of lightning_envs never ran, so this Trainer is stock "
+            "Lightning. Unset TORCH_DEVICE_BACKEND_AUTOLOAD=0, or call lightning_envs.install() first.",
+            stacklevel=2,
+        )

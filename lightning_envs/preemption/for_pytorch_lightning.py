@@ -1,0 +1,9 @@
+"""The callback in the `pytorch_lightning` namespace."""
+
+from pytorch_lightning import Callback
+
+from lightning_envs.preemption.callback import PreemptionHooks
+
+
+class Preemption(PreemptionHooks, Callback):
+    pass
