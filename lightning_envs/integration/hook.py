@@ -19,7 +19,8 @@ _PACKAGE_OF = {
     **{f"{package}.connector": package for package in FABRIC_PACKAGES},
     **{f"{package}.trainer.connectors.accelerator_connector": package for package in TRAINER_PACKAGES},
 }
-_RANK_READERS = tuple(f"{package}.utilities.rank_zero" for package in FABRIC_PACKAGES)
+# These call int() on the rank variables as they load.
+_RANK_READERS = (*(f"{package}.utilities.rank_zero" for package in FABRIC_PACKAGES), "torchmetrics.utilities.prints")
 
 _listeners: list[Callable[[str], None]] = []
 
@@ -72,13 +73,13 @@ def _notify(listener: Callable[[str], None], package: str) -> None:
 
 @contextlib.contextmanager
 def _hiding_unreadable_ranks() -> Iterator[None]:
-    """Lightning would fail to import. A blank value means unset, and the Trainer reports a bad one."""
+    """Lightning would fail to import. A blank value stays unset, and the Trainer reports a bad one."""
     names = ("RANK", "LOCAL_RANK", "SLURM_PROCID") if is_installed() else ()
     hidden = {name: os.environ.pop(name) for name in names if not os.environ.get(name, "0").strip().isdecimal()}
     try:
         yield
     finally:
-        os.environ.update(hidden)
+        os.environ.update({name: value for name, value in hidden.items() if value.strip()})
 
 
 class _Finder:

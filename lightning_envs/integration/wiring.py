@@ -129,7 +129,7 @@ def _form_group(original: Callable[..., None], cluster_environment: Any, *args: 
 
 
 def _guess_rank(original: Callable[[], int | None]) -> int | None:
-    """`seed_everything` asks too, and would fail on a blank variable."""
+    """`seed_everything` asks too, and would fail on a bad value before the Trainer can explain it."""
     try:
         return original()
     except ValueError:

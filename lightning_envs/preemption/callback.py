@@ -135,9 +135,9 @@ class PreemptionHooks:
         trainer.should_stop = loop["should_stop"]
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in loop["metrics"].items()})
         if record["stage"] != FINISHED:
-            trainer.accumulate_grad_batches = loop["accumulate_grad_batches"]
+            in_validation = record["stage"] == VALIDATION
             self._finish_resuming = private.resume_mid_epoch(
-                trainer, fetcher, fit.data_state(), loop["logged_steps"], in_validation=record["stage"] == VALIDATION
+                trainer, fetcher, fit.data_state(), loop, in_validation=in_validation
             )
 
 

@@ -1,0 +1,22 @@
+"""One Hydra output folder for all ranks, instead of one for each second in which a rank started."""
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
+from train import fit
+
+import lightning_envs
+
+OmegaConf.register_new_resolver("run_id", lightning_envs.run_id)
+# In a YAML file, this is `hydra: {run: {dir: "outputs/${run_id:}"}}`.
+ConfigStore.instance().store(name="config", node={"devices": "auto", "hydra": {"run": {"dir": "outputs/${run_id:}"}}})
+
+
+@hydra.main(version_base=None, config_name="config")
+def main(config):
+    fit(devices=config.devices, default_root_dir=HydraConfig.get().runtime.output_dir)
+
+
+if __name__ == "__main__":
+    main()

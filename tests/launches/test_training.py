@@ -1,0 +1,59 @@
+"""An unedited script trains as one job, under the real launchers."""
+
+import importlib.util
+import subprocess
+
+import pytest
+
+from tests.cluster.harness import BIN, OPENMPI5
+from tests.launches.cases import ORDINARY, UNUSUAL, Case, fault
+
+
+@pytest.mark.parametrize("name", [*ORDINARY, *(pytest.param(name, marks=pytest.mark.slow) for name in UNUSUAL)])
+def test_launch(cluster, name):
+    case = {**ORDINARY, **UNUSUAL}[name]
+    if "--virtual-local-rank" in case.line:
+        require_torchrun_option("--virtual-local-rank")
+    assert fault(case, cluster) is None
+
+
+def require_torchrun_option(option):
+    if option not in subprocess.run([BIN / "torchrun", "--help"], capture_output=True, text=True, timeout=120).stdout:
+        pytest.skip(f"this torch has no {option}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("when", ["never", "before", "after"])
+@pytest.mark.parametrize("mpi", ["openmpi4", "openmpi5", "mpich"])
+def test_users_own_mpi_still_works(cluster, mpi, when):
+    if importlib.util.find_spec("mpi4py") is None:
+        pytest.skip("mpi4py is not installed")
+    if mpi == "openmpi5" and not OPENMPI5.exists():
+        pytest.skip("Open MPI 5 is not installed: run tests/cluster/install-openmpi5")
+    line, library = {
+        "openmpi4": ("mpirun.openmpi -H gpu10:2,gpu08:1 -n 3 --bind-to none", "libmpi.so.40"),
+        "openmpi5": (f"{OPENMPI5}/bin/mpirun -H gpu10:2,gpu08:1 -n 3 --bind-to none", f"{OPENMPI5}/lib/libmpi.so.40"),
+        "mpich": ("mpiexec.hydra -hosts gpu10,gpu08 -n 2", "libmpich.so.12"),
+    }[mpi]
+    case = Case(f"{line} $RUN", size=2 if mpi == "mpich" else 3, env={"MPI4PY": when, "MPI4PY_LIBMPI": library})
+    assert fault(case, cluster) is None
+
+
+def test_open_mpi_without_a_pmix_library(cluster):
+    script = """
+import lightning_envs
+from lightning_envs.meeting import pmix, roll_call
+from reporting import report
+
+pmix.hosts_by_rank = lambda count: None
+launch = lightning_envs.init_process_group()
+report(rank=launch.rank, address=launch.main_address, source=roll_call.held(launch).route.source)
+"""
+    result = cluster.run("mpirun.openmpi -H gpu10,gpu08 -n 2 $RUN", script).succeeded()
+    assert result.by_rank("address") == ["gpu10", "gpu10"]
+    assert all("broadcast" in source for source in result.by_rank("source"))
+
+
+def test_rank_zero_logs_one_line(cluster):
+    result = cluster.run("MASTER_PORT=12345 srun -N2 -n2 $RUN", "train.py", env={"RUNS": 2}).succeeded()
+    assert result.output.count("slurm, 2 processes on 2 nodes, main address gpu08:12345") == 1
