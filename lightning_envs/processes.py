@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,6 +78,13 @@ def is_worker_of_a_server() -> bool:
         getattr(ray, "mode", None) == ray_worker_mode
         or getattr(dask, "_instances", None)
         or (kernel is not None and kernel.initialized())
+    )
+
+
+def is_in_a_trial() -> bool:
+    """Tell whether Optuna is calling. Each task of such a search runs trials of its own."""
+    return "optuna" in sys.modules and any(
+        frame.f_globals.get("__name__", "").startswith("optuna.study.") for frame, _ in traceback.walk_stack(None)
     )
 
 

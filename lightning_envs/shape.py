@@ -30,6 +30,7 @@ class Request:
     visible: int = 1
     # A rank's own program started this process.
     in_helper: bool = False
+    in_a_trial: bool = False
     under_submitit: bool = False
 
 
@@ -117,7 +118,9 @@ def _one_task(launch: Launch, request: Request) -> Plan:
 def _stays_alone(request: Request) -> bool:
     if request.strategy is not None or request.num_nodes is not None or request.names_environment:
         return request.strategy is Strategy.SINGLE
-    return request.devices == 1 or (request.in_helper and (request.devices or request.visible) == 1)
+    # Here the other ranks are not running the same Trainer, so a default that comes to one device is left at that.
+    on_its_own = request.in_helper or request.in_a_trial
+    return request.devices == 1 or (on_its_own and (request.devices or request.visible) == 1)
 
 
 def _num_nodes(launch: Launch, request: Request) -> int:

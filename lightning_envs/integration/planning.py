@@ -72,6 +72,7 @@ def _arrange(connector: Connector, environment: LaunchEnvironment) -> Arrangemen
         names_environment=connector.environment is not None,
         visible=connector.accelerator.auto_device_count(),
         in_helper=detection.is_helper(),
+        in_a_trial=processes.is_in_a_trial(),
         under_submitit=_is_submitted_function(),
     )
     strategy_seconds = connector.timeout.total_seconds() if connector.timeout else 0

@@ -227,7 +227,8 @@ UNUSUAL = {
         'printf "gpu10\\ngpu08\\n" >hosts; MASTER_PORT=12345 SLURM_HOSTFILE=hosts srun -n2 -m arbitrary $RUN', size=2
     ),
     "slurm-step-from-a-terminal": Case(
-        """script -qec "srun -J dev -N1 -n2 --pty bash -c '[ \\$SLURM_PROCID = 1 ] || srun --overlap -n2 $RUN'" /dev/null""",
+        """script -qec "srun -J dev -N1 -n2 --pty bash -c """
+        """'[ \\$SLURM_PROCID = 1 ] || srun --overlap -n2 $RUN'" /dev/null""",
         size=2,
     ),
     "slurm-two-programs-in-one-step": Case("srun -N2 -n2 bash -c 'JOB=a $RUN && JOB=b $RUN'", jobs={"a": 2, "b": 2}),

@@ -3,7 +3,7 @@ import json
 import lightning_envs
 from lightning_envs.doctor import findings, text
 
-SECRETS = "WANDB_API_KEY=hunter2 SLURM_JWT=hunter2 OMPI_MCA_secret=hunter2"
+SECRETS = "WANDB_API_KEY=hunter2 SLURM_SECRET=hunter2 OMPI_MCA_secret=hunter2"
 
 
 def test_report(cluster):

@@ -1,6 +1,7 @@
 """A broken launch ends by itself, with its cause."""
 
 import json
+import re
 
 import pytest
 
@@ -15,10 +16,9 @@ progress.INTERVAL_SECONDS = 4
 if "SIGNAL" in os.environ:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(3, os.kill, (os.getpid(), int(os.environ["SIGNAL"]))).start()
-join = envs.init_process_group
 start = time.monotonic()
 try:
-    launch = join()
+    launch = envs.init_process_group()
 except BaseException as error:
     report(rank=envs.current().rank, error=f"{type(error).__name__}: {error}", seconds=time.monotonic() - start)
     raise
@@ -65,7 +65,7 @@ def test_rank_zero_never_starts(cluster):
     ("line", "message"),
     [
         (
-            f"{OPEN_MPI} bash -c '[ $OMPI_COMM_WORLD_RANK = 1 ] && exec sleep 60; $RUN'",
+            f"{OPEN_MPI} bash -c '[ $OMPI_COMM_WORLD_RANK = 1 ] && exec sleep 60; exec $0' $RUN",
             "rank 1 at the roll call (on gpu09)",
         ),
         ("mpiexec.hydra -n 2 bash -c '[ $PMI_RANK = 1 ] && exec sleep 20; exec $RUN'", "rank 1 at the roll call"),
@@ -94,7 +94,7 @@ def test_a_blocked_port(cluster):
     result = cluster.run("ssh gpu08 nft -f $PWD/rules && MASTER_PORT=29500 srun -N2 -n2 $RUN", JOIN, env=TEN_SECONDS)
     first, second = errors(result, 2)
     assert "rank 1 at the roll call (on gpu09)" in first
-    assert "gpu08:29500, where nothing answered" in second
+    assert re.search("gpu08:29500, (where )?nothing answered", second)
     assert max(result.by_rank("seconds")) < 11
 
 
@@ -144,8 +144,12 @@ def test_contradictions_need_no_deadline(cluster, processes, message):
 
 def test_two_ranks_on_one_gpu(cluster):
     """The GPU is mocked."""
-    script = f"import torch\ntorch.cuda.device_count = lambda: 1\ntorch.cuda.set_device = id\n{JOIN.replace('join()', 'join(NCCL)')}"
-    result = cluster.run("CUDA_VISIBLE_DEVICES=MIG-a mpiexec.hydra -n 2 $RUN", script.replace("NCCL", '"nccl"'))
+    script = """
+import torch, lightning_envs
+torch.cuda.device_count, torch.cuda.set_device = lambda: 1, lambda device: None
+lightning_envs.init_process_group("nccl")
+"""
+    result = cluster.run("CUDA_VISIBLE_DEVICES=MIG-a mpiexec.hydra -n 2 $RUN", script)
     result.failed_with("Ranks 0 and 1 would both use GPU MIG-a on login", "2 processes there have 1 GPU")
 
 

@@ -106,7 +106,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import lightning_envs as envs
 from reporting import report
 
-early = envs.share("early", secrets.token_hex) if "NODE_RANK" not in os.environ.get("RECIPE", "") else None
+early = envs.share("early", secrets.token_hex) if "RECIPE" not in os.environ else None
 first_pair = envs.rank_and_world_size() if int(os.environ.get("LOCAL_RANK", 0)) else None
 
 class Numbers(IterableDataset):
@@ -123,11 +123,12 @@ if __name__ == "__main__":
     trainer = pl.Trainer(logger=False, enable_progress_bar=False, **eval(os.environ["TRAINER"]))
     model = Model()
     model.weight = torch.nn.Parameter(torch.zeros(1))
-    trainer.predict(model, DataLoader(Numbers(), num_workers=int(os.environ.get("WORKERS", 1)), multiprocessing_context=os.environ["START"]))
+    workers = {"num_workers": int(os.environ.get("WORKERS", 1)), "multiprocessing_context": os.environ["START"]}
+    trainer.predict(model, DataLoader(Numbers(), **workers))
     assert first_pair in (None, (trainer.global_rank, trainer.world_size))
     report(rank=trainer.global_rank, early=early, late=envs.share("late", secrets.token_hex), run=envs.run_id())
 """
-RECIPE = "MASTER_ADDR=gpu08 MASTER_PORT=29500 RECIPE=NODE_RANK"
+RECIPE = "MASTER_ADDR=gpu08 MASTER_PORT=29500 RECIPE=1"
 
 
 @pytest.mark.parametrize(

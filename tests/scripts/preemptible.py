@@ -13,7 +13,6 @@ import pytorch_lightning as pl
 import torch
 from reporting import report
 from torch.utils.data import DataLoader
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 
 def restarts():
@@ -48,7 +47,9 @@ class Model(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
     def train_dataloader(self):
-        kind = StatefulDataLoader if "STATEFUL" in os.environ else DataLoader
+        kind = DataLoader
+        if "STATEFUL" in os.environ:
+            from torchdata.stateful_dataloader import StatefulDataLoader as kind
         return kind(
             range(32),
             batch_size=2,

@@ -60,7 +60,10 @@ def test_a_bad_rank_is_reported_by_the_trainer_not_the_import(python):
 
 def test_off_leaves_lightning_untouched(python):
     enter(openmpi(LIGHTNING_ENVS="off"))
-    source = "import sys, pytorch_lightning as pl; print(pl.utilities.rank_zero_only.rank, 'lightning_envs.detection' in sys.modules)"
+    source = """
+import sys, pytorch_lightning as pl
+print(pl.utilities.rank_zero_only.rank, "lightning_envs.detection" in sys.modules)
+"""
     assert python(source).stdout.split() == ["0", "False"]
 
 

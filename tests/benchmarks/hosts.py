@@ -1,0 +1,30 @@
+"""From a step's variables to the rank and the meeting point, against submitit's list of the same hosts."""
+
+import os
+import sys
+import timeit
+
+from reporting import report
+from submitit.slurm.slurm import _parse_node_list
+
+import lightning_envs
+from lightning_envs.deadline import Deadline
+from lightning_envs.meeting import route
+
+HOSTS = ",".join(f"rack{rack:03}n[000-255]" for rack in range(256))
+os.environ.update(SLURM_JOB_ID="1", SLURM_STEP_ID="0", SLURM_PROCID="9", SLURM_NODEID="9", SLURM_LOCALID="0")
+os.environ.update(dict.fromkeys(["SLURM_NTASKS", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_NODES"], "65536"))
+os.environ.update(SLURM_STEP_NODELIST=HOSTS, SLURM_STEP_TASKS_PER_NODE="1(x65536)")
+
+
+def ours():
+    return route.find(lightning_envs.current(), Deadline(1)).hosts[0]
+
+
+def baseline():
+    return _parse_node_list(HOSTS)[0]
+
+
+assert ours() == baseline()
+for _ in range(int(sys.argv[1])):
+    report(ours=timeit.timeit(ours, number=20) / 20, baseline=timeit.timeit(baseline, number=20) / 20)
