@@ -98,10 +98,11 @@ def observed_environ() -> Environ:
 
 def is_helper() -> bool:
     """Tell a process that a rank's own program started, such as a pool worker: it has the rank's variables."""
+    # Elsewhere, RANK may be an export of the parent's, which its own start did not have.
+    by_rank = current().launcher == "preset"
 
     def marks(environ: Environ) -> list[str | None]:
-        found = lightning.task_marks(environ)
-        return [*found, environ.get(lightning.PARENT), None if any(found) else environ.get("RANK")]
+        return [*lightning.task_marks(environ), environ.get(lightning.PARENT), environ.get("RANK") if by_rank else None]
 
     own = marks(os.environ)
     for _, parent in processes.lineage():

@@ -132,6 +132,7 @@ def _register_with(fabric: ModuleType) -> None:
     fabric.plugins.environments.ClusterEnvironment.register(LaunchEnvironment)
     # Registered, not inherited: the stock constructor refuses launches that we accept.
     fabric.plugins.environments.SLURMEnvironment.register(SlurmNodelistEnvironment)
+    fabric.plugins.environments.TorchElasticEnvironment.register(TorchElasticAnchorEnvironment)
 
 
 hook.when_fabric_loads(_register_with)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_envs import detection, fingerprint, gpus, membership, processes, shape
+from lightning_envs import detection, fingerprint, gpus, membership, processes, shape, variables
 from lightning_envs.environments.base import LaunchEnvironment
 from lightning_envs.errors import LaunchError
 from lightning_envs.integration import planning, private
@@ -74,19 +74,17 @@ def agree_on_group(strategy: Any, arrangement: planning.Arrangement) -> None:
 
 def remember_foreign_group(environment: Any) -> None:
     """Under an environment that is not ours, the helpers and spawned workers still need the true rank."""
-    if not dist.is_initialized():
+    if not dist.is_initialized() or dist.get_world_size() == 1:
         return
     with contextlib.suppress(LaunchError):
         launch = detection.current()
         rank, world_size = dist.get_rank(), dist.get_world_size()
-        if launch.left_to_lightning or (launch.rank, launch.world_size) != (rank, world_size):
-            place = _stock_place(rank, world_size, environment.local_rank(), None, None)
-            if launch.launcher is not None and (launch.rank, launch.world_size) == (rank, world_size):
-                place = replace(launch, provisional=False)
-            address, port = environment.main_address, environment.main_port
-            if world_size > 1:
-                place = replace(place, main_address=address, main_port=port)
-                membership.remember(place, handover.known_run_id(launch))
+        place = launch
+        if launch.provisional or (launch.rank, launch.world_size) != (rank, world_size):
+            place = lightning.stock_place(rank, world_size, environment.local_rank(), None, None)
+        if place.left_to_lightning:
+            address, port = variables.main_address(os.environ), variables.main_port(os.environ)
+            membership.remember(replace(place, main_address=address, main_port=port), handover.known_run_id(launch))
 
 
 def _agree_on_siblings(environment: LaunchEnvironment, count: int) -> tuple[Launch, str]:
@@ -103,19 +101,4 @@ def _agree_on_siblings(environment: LaunchEnvironment, count: int) -> tuple[Laun
 def _parent_under_stock_environment(environment: Any, count: int, num_nodes: int) -> Launch:
     node_rank = environment.node_rank()
     # A NODE_RANK beyond num_nodes is for Lightning to judge.
-    return _stock_place(node_rank * count, max(num_nodes, node_rank + 1) * count, 0, count, node_rank)
-
-
-def _stock_place(rank: int, world_size: int, local_rank: int, local_size: int | None, node_rank: int | None) -> Launch:
-    return Launch(
-        "lightning",
-        rank,
-        world_size,
-        local_rank,
-        local_size,
-        node_rank=node_rank,
-        num_nodes=None,
-        identity="lightning",
-        has_siblings=True,
-        left_to_lightning=True,
-    )
+    return lightning.stock_place(node_rank * count, max(num_nodes, node_rank + 1) * count, 0, count, node_rank)

@@ -80,7 +80,10 @@ def _wrapped(original: Any, around: Around) -> Callable[..., Any]:
 def _replace_copies(name: str, original: object, wrapped: object) -> None:
     """Lightning's modules have already imported the function by name."""
     for module_name, module in list(sys.modules.items()):
-        if module_name.startswith(("lightning", "pytorch_lightning")) and vars(module).get(name) is original:
+        if (
+            module_name.startswith(("lightning", "pytorch_lightning"))
+            and getattr(module, "__dict__", {}).get(name) is original
+        ):
             setattr(module, name, wrapped)
 
 
@@ -271,6 +274,7 @@ def wrap_training(
         _lookup(package, path)
     for path, names in {
         epoch_loop: ("_batches_that_stepped", "_restarting", "max_steps", "val_loop"),
+        "trainer.trainer:Trainer": ("_signal_connector",),
         "loops.fit_loop:_FitLoop": ("_combined_loader", "_data_fetcher"),
         "loops.fetchers:_PrefetchDataFetcher": ("batches", "prefetch_batches"),
     }.items():
@@ -294,6 +298,15 @@ def is_accumulating(trainer: Any) -> bool:
 def logged_steps(trainer: Any) -> int:
     """The step that loggers are given."""
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def sigterm_exit(trainer: Any, status: int) -> BaseException:
+    """Scripts look for Lightning's own flag and exception, which by itself has the exit status 0."""
+    connector = trainer._signal_connector
+    connector.received_sigterm = True
+    package = type(connector).__module__.removesuffix(".trainer.connectors.signal_connector")
+    exception: BaseException = sys.modules[f"{package}.utilities.exceptions"].SIGTERMException(status)
+    return exception
 
 
 def is_hpc_checkpoint(connector: Any, path: Any) -> bool:
@@ -343,7 +356,7 @@ def data_state(trainer: Any) -> dict[str, Any] | None:
 def _drawn_orders(loader: Any) -> list[tuple[Any, Any]]:
     """Under DDP, Lightning wraps a sampler that it does not know, which hides that sampler's state from the loader."""
     samplers = (getattr(getattr(each, "batch_sampler", None), "sampler", None) for each in loader.flattened)
-    orders = [getattr(sampler, "dataset", None) for sampler in samplers]
+    orders: list[Any] = [getattr(sampler, "dataset", None) for sampler in samplers]
     return [(order, getattr(order._sampler, "generator", None)) for order in orders if hasattr(order, "_sampler_list")]
 
 

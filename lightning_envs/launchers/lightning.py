@@ -60,6 +60,17 @@ def read(environ: Environ) -> Launch | None:
     world_size = max(variables.integer(environ, "WORLD_SIZE", 1) or 1, rank + 1, local_size or 1)
     if world_size == 1 and not variables.text(environ, "MASTER_ADDR"):
         return None
+    return replace(
+        stock_place(rank, world_size, local_rank, local_size, node_rank),
+        main_address=variables.main_address(environ),
+        main_port=variables.main_port(environ),
+        has_siblings=local,
+        provisional=not local or (node_rank > 0 and local_size is None),
+    )
+
+
+def stock_place(rank: int, world_size: int, local_rank: int, local_size: int | None, node_rank: int | None) -> Launch:
+    """A place in a job that Lightning runs under an environment that is not ours."""
     return Launch(
         "lightning",
         rank,
@@ -68,11 +79,7 @@ def read(environ: Environ) -> Launch | None:
         local_size,
         node_rank=node_rank,
         num_nodes=None,
-        even=True,
-        main_address=variables.main_address(environ),
-        main_port=variables.main_port(environ),
         identity="lightning",
-        has_siblings=local,
+        has_siblings=True,
         left_to_lightning=True,
-        provisional=not local or (node_rank > 0 and local_size is None),
     )

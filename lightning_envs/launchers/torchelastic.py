@@ -8,7 +8,7 @@ from lightning_envs.launch import Launch
 from lightning_envs.launchers import preset
 from lightning_envs.variables import Environ
 
-ERROR_FILE = re.compile(r"(?P<attempt>.*/attempt_[0-9]+)/(?P<local_rank>[0-9]{1,9})/error\.json", re.DOTALL)
+ERROR_FILE = re.compile(r"(?P<attempt>.*attempt_[0-9]+)[/\\](?P<local_rank>[0-9]{1,9})[/\\]error\.json", re.DOTALL)
 
 
 def is_worker(environ: Environ) -> bool:
@@ -20,7 +20,12 @@ def read(environ: Environ) -> Launch | None:
     if not is_worker(environ):
         return None
     names = (*preset.COMPLETE_SET, "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")
-    variables.require(environ, names, "TORCHELASTIC_RUN_ID says that torchrun started this process", "Do not unset it.")
+    variables.require(
+        environ,
+        names,
+        "TORCHELASTIC_RUN_ID says that torchrun started this process",
+        "Do not unset the launcher's variables.",
+    )
     rank, world_size = variables.index_and_count(environ, "RANK", "WORLD_SIZE")
     local_rank, local_size = variables.index_and_count(environ, "LOCAL_RANK", "LOCAL_WORLD_SIZE", world_size)
     node_rank = variables.required_integer(environ, "GROUP_RANK", 0, world_size - 1)

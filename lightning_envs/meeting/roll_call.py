@@ -15,7 +15,9 @@ from lightning_envs.errors import LaunchError, LaunchTimeout
 from lightning_envs.launch import Launch
 from lightning_envs.launchers.hostlist import compress_hosts
 from lightning_envs.meeting import addresses, arrival, layout, route
-from lightning_envs.meeting.exchange import Chair, Member, Post, Question
+from lightning_envs.meeting.chair import Chair
+from lightning_envs.meeting.exchange import Post, Question
+from lightning_envs.meeting.member import Member
 from lightning_envs.meeting.store import Line
 from lightning_envs.runs import handover, identity
 
@@ -71,7 +73,7 @@ class Meeting:
             self.line.host,
             self.line.own_address,
             gpus.visibility(os.environ),
-            handover.known_run_id(launch) or identity.recall(),
+            identity.override() or handover.known_run_id(launch) or identity.recall(),
         )
         with self._watching_for_rival():
             welcome = self.ask("the roll call", report, self._welcome, deadline)

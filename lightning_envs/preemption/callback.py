@@ -77,6 +77,8 @@ class PreemptionHooks:
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit is not None:
+            if signal.SIGTERM in signals.received:
+                raise private.sigterm_exit(trainer, 128 + signal.SIGTERM)
             self._fit.retire_at_exit()
         self._end()
 
@@ -85,6 +87,8 @@ class PreemptionHooks:
         self._end()
 
     def _begin(self, trainer: Any) -> Fit | None:
+        # A Tuner's fit ends without any hook.
+        self._end()
         arrangement = wiring.arrangement_of(trainer.strategy)
         job = slurm.read_job(os.environ)
         if trainer.state.fn != "fit" or threading.current_thread() is not threading.main_thread():
@@ -92,10 +96,9 @@ class PreemptionHooks:
         if arrangement is None or not arrangement.handles_preemption or job is None:
             signals.disarm()
             return None
-        # The script may have installed a handler, or imported another DataLoader, since the Trainer was built.
+        # The script may have installed a handler since the Trainer was built.
         signals.arm(self._requeue_signal)
         signals.hold_back_submitit()
-        workers.protect()
         is_parallel = trainer.world_size > 1 and arrangement.request.strategy is not shape.Strategy.SINGLE
         meeting = roll_call.held(detection.requested()) if is_parallel else None
         self._fit = Fit(trainer, job, meeting.run_id if meeting else run_id(), meeting)
@@ -189,6 +192,8 @@ def _register_handlers(original: Callable[[Any], None], connector: Any) -> None:
 
 
 def _select_fetcher(original: Callable[..., Any], trainer: Any, stage: Any) -> Any:
+    # Workers start next, perhaps from a class that was imported only now.
+    workers.protect()
     fetcher = original(trainer, stage)
     hooks = _hooks_of(trainer)
     if stage == "train" and hooks is not None and (fit := hooks._fit) is not None and fit.resumed is not None:

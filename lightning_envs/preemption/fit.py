@@ -77,7 +77,7 @@ class Fit:
         saved = f"Saved step {self._trainer.global_step} to {path}"
         if signal.SIGTERM in numbers:
             self._say(f"Got SIGTERM. {saved}. Not requeueing; if Slurm does, the run resumes. {self._by_hand()}")
-            raise SystemExit(128 + signal.SIGTERM)
+            raise private.sigterm_exit(self._trainer, 128 + signal.SIGTERM)
         if numbers & signals.held_back.keys():
             self._say(f"{saved}. Requeueing is up to submitit.")
             signals.received.update(numbers)

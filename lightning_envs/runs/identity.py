@@ -10,7 +10,7 @@ from pathlib import Path
 
 from lightning_envs import detection, files, processes, variables
 from lightning_envs.errors import LaunchError
-from lightning_envs.launchers import slurm, torchelastic
+from lightning_envs.launchers import lightning, slurm, torchelastic
 from lightning_envs.log import log
 from lightning_envs.runs import agent, ledger
 
@@ -26,7 +26,9 @@ def override() -> str | None:
     if value is not None and not is_valid(value):
         allowed = "at most 100 letters, digits and _.+=@- characters, starting with a letter or digit"
         raise variables.invalid(os.environ, "LIGHTNING_ENVS_RUN_ID", allowed)
-    return value
+    if value is None or (rank := _ignored_rank()) is None:
+        return value
+    return f"{value[:88]}-{rank}"
 
 
 def choose(remembered: str | None = None) -> str:
@@ -67,7 +69,9 @@ def _ignored_rank() -> int | None:
     if detection.mode() != "independent":
         return None
     with contextlib.suppress(LaunchError):
-        return detection.detect({**os.environ, "LIGHTNING_ENVS": "auto"}).rank
+        ignored = detection.detect({**os.environ, "LIGHTNING_ENVS": "auto", lightning.PARENT: ""})
+        if ignored.world_size > 1 and not ignored.left_to_lightning:
+            return ignored.rank
     return None
 
 

@@ -271,6 +271,13 @@ UNUSUAL = {
         trainer={"devices": 2, "num_nodes": 2},
         size=4,
     ),
+    "unknown-launcher-inside-srun": Case(
+        """srun -n1 python -c 'import os, subprocess, sys, torch
+job = dict(os.environ, MASTER_ADDR="localhost", MASTER_PORT="29500", WORLD_SIZE="2", LOCAL_SIZE="2")
+ranks = [subprocess.Popen(sys.argv[1], env=dict(job, RANK=rank, LOCAL_RANK=rank)) for rank in "01"]
+sys.exit(any(rank.wait() for rank in ranks))' $RUN""",
+        size=2,
+    ),
     "plugin-on-a-laptop": Case("$RUN", trainer={"devices": 2}, env={"PLUGIN": "SlurmNodelistEnvironment"}, size=2),
     "plugin-with-hook-off": Case(
         "srun -N2 -n2 $RUN",

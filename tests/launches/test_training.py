@@ -2,6 +2,7 @@
 
 import importlib.util
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -33,9 +34,12 @@ def test_users_own_mpi_still_works(cluster, mpi, when):
     line, library = {
         "openmpi4": ("mpirun.openmpi -H gpu10:2,gpu08:1 -n 3 --bind-to none", "libmpi.so.40"),
         "openmpi5": (f"{OPENMPI5}/bin/mpirun -H gpu10:2,gpu08:1 -n 3 --bind-to none", f"{OPENMPI5}/lib/libmpi.so.40"),
-        "mpich": ("mpiexec.hydra -hosts gpu10,gpu08 -n 2", "libmpich.so.12"),
+        "mpich": ("mpiexec.hydra -hosts gpu10,gpu08 -n 2", cluster.folder / "libmpi.so.12"),
     }[mpi]
-    case = Case(f"{line} $RUN", size=2 if mpi == "mpich" else 3, env={"MPI4PY": when, "MPI4PY_LIBMPI": library})
+    # mpi4py looks for MPICH under the name that Debian does not use.
+    (cluster.folder / "libmpi.so.12").symlink_to(next(Path("/usr/lib").glob("*/libmpich.so.12")))
+    env = {"MPI4PY": when, "MPI4PY_LIBMPI": library, "LD_LIBRARY_PATH": cluster.folder}
+    case = Case(f"{line} $RUN", size=2 if mpi == "mpich" else 3, env=env)
     assert fault(case, cluster) is None
 
 

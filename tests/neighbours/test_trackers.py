@@ -14,7 +14,8 @@ LEARNED = "learned y = 3.00 x + 1.00"
 def test_mlflow_holds_one_run_even_after_a_requeue(cluster):
     (cluster.folder / "batch").write_text(
         "#!/bin/bash\nset -e\nsrun $RUN\n"
-        "python -c \"import sqlite3; print('runs:', *sqlite3.connect('mlflow.db').execute('select count(*) from runs'))\"\n"
+        'python -c "import sqlite3; '
+        "print('runs:', *sqlite3.connect('mlflow.db').execute('select count(*) from runs'))\"\n"
         '[ -n "$SLURM_RESTART_COUNT" ] || { scontrol requeue $SLURM_JOB_ID; sleep 20; }\n'
     )
     result = cluster.run("sbatch-requeued -N2 -n2 batch", EXAMPLES / "with_mlflow.py", timeout=300).succeeded()

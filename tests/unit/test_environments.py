@@ -75,6 +75,10 @@ def test_taken_for_a_slurm_environment(fabric):
     assert (environment.job_id(), environment.job_name()) == (77, "train")
 
 
+def test_taken_for_a_torchelastic_environment():
+    assert isinstance(lightning_envs.TorchElasticAnchorEnvironment(), pl.plugins.environments.TorchElasticEnvironment)
+
+
 @pytest.mark.parametrize("given", [signal.SIGTERM, "nonsense", 999])
 def test_bad_requeue_signal(given):
     with pytest.raises(LaunchError, match="requeue_signal="):

@@ -179,8 +179,11 @@ def test_an_array_task_requeues_itself_alone():
 
 
 def test_sigterm_saves_and_never_requeues():
-    interrupt(Model(signal_at=("train", 3), number=signal.SIGTERM))
-    assert requeues() == []
+    model = Model(signal_at=("train", 3), number=signal.SIGTERM)
+    with pytest.raises(pl.utilities.exceptions.SIGTERMException) as stop:
+        train(model)
+    assert (stop.value.code, model.trainer.received_sigterm, requeues()) == (143, True, [])
+    restart()
     assert train(Model()).seen[0][1] == 3
 
 

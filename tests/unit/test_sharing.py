@@ -142,6 +142,8 @@ def test_independent_tasks_have_their_own_ids():
 
     first, second = of_rank(0, 0), of_rank(1, 0)
     assert of_rank(1, 1) == second != first
+    enter({"LIGHTNING_ENVS_RUN_ID": "sweep"})
+    assert (of_rank(0, 0), of_rank(1, 0)) == ("sweep-0", "sweep-1")
 
 
 def test_without_a_launcher_each_process_is_a_run():
