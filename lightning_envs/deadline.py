@@ -78,7 +78,8 @@ class Background(Generic[T]):
         """Tell whether the call ended within `seconds`."""
         limit = Deadline(seconds)
         # Python runs handlers on the main thread only, which sleeps on if another thread took the signal.
-        while not self._done.wait(min(limit.left, 0.25)):
+        longest = 0.25 if threading.current_thread() is threading.main_thread() else seconds
+        while not self._done.wait(min(limit.left, longest)):
             if limit.passed:
                 return False
         return True

@@ -10,9 +10,9 @@ import torch.distributed as dist
 
 from lightning_envs import detection, environments, gpus, membership, processes, shape
 from lightning_envs.deadline import DEFAULT_SECONDS, timeout_seconds
-from lightning_envs.environments import outside
 from lightning_envs.environments.base import LaunchEnvironment
 from lightning_envs.errors import LaunchError
+from lightning_envs.integration import outside
 from lightning_envs.integration.private import Connector
 from lightning_envs.launch import Launch
 from lightning_envs.launchers import slurm

@@ -1,6 +1,7 @@
 """Attach the package to one of Lightning's packages. Each function here runs around one of Lightning's own."""
 
 import contextlib
+import os
 import sys
 import warnings
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import torch.distributed as dist
 
 from lightning_envs import detection, shape
 from lightning_envs.errors import LaunchError
-from lightning_envs.integration import hook, private
+from lightning_envs.integration import hook, outside, private
 
 if TYPE_CHECKING:
     from lightning_envs.integration.planning import Arrangement
@@ -67,14 +68,25 @@ def arrangement_of(strategy: Any) -> "Arrangement | None":
 
 
 def _choose_devices(original: Callable[[Any], None], connector: Any) -> None:
-    from lightning_envs.integration import planning
-
     global latest
     latest = None
-    latest = planning.arrange(private.Connector(connector, original))
-    if latest is not None:
+    view = private.Connector(connector, original)
+    if not _is_nothing_to_do(view):
+        from lightning_envs.integration import planning
+
+        latest = planning.arrange(view)
         setattr(connector, _ATTRIBUTE, latest)
     original(connector)
+
+
+def _is_nothing_to_do(connector: private.Connector) -> bool:
+    """On a laptop, the rest of the package is never imported."""
+    if connector.environment is not None or outside.exists() or "SLURM_JOB_ID" in os.environ:
+        return False
+    try:
+        return detection.current() is detection.NO_LAUNCHER
+    except LaunchError:
+        return False
 
 
 def _finish_strategy(original: Callable[[Any], None], connector: Any) -> None:
@@ -91,14 +103,14 @@ def _start_children(original: Callable[[Any], None], launcher: Any) -> None:
 
 
 def _set_up_environment(original: Callable[[Any], None], strategy: Any) -> None:
-    from lightning_envs.integration import joining
-    from lightning_envs.meeting import roll_call
-
     arrangement = arrangement_of(strategy)
     is_parallel = hasattr(strategy, "cluster_environment")
     if arrangement is None or not is_parallel or arrangement.request.strategy is shape.Strategy.SINGLE:
         original(strategy)
     else:
+        from lightning_envs.integration import joining
+        from lightning_envs.meeting import roll_call
+
         with roll_call.telling_the_others(arrangement.environment._task()):
             joining.correct_shape(strategy, arrangement)
             original(strategy)

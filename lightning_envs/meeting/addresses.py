@@ -22,7 +22,8 @@ def endpoint(host: str, port: int) -> str:
 def resolve(host: str) -> list[str]:
     """Return the host's addresses, or none if the name does not resolve."""
     try:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        # Given text, it would first import the IDNA codec, which takes longer than a whole roll call.
+        found = socket.getaddrinfo(host.encode(), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         return []
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))

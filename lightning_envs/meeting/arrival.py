@@ -180,7 +180,8 @@ class _Search:
         while not self._given_up:
             full = deadline.elapsed >= next_full_search
             try:
-                return self._try_all(full, patience=min(1 + deadline.elapsed / 4, 15))
+                # A store that thousands of ranks reach at once answers late, and giving up would add to its queue.
+                return self._try_all(full, patience=min(1 + deadline.elapsed / 4, 15) + self._launch.world_size / 200)
             except Refused:
                 deadline.pause(longest_pause)
             except Unreachable:

@@ -16,12 +16,12 @@ def show(work, pairs, goal):
     ratios = sorted(ours / baseline for ours, baseline in pairs)
     ours, baseline = (1000 * statistics.median(times) for times in zip(*pairs, strict=True))
     spread = f"{statistics.median(ratios):.3g} ({ratios[0]:.3g} to {ratios[-1]:.3g})"
-    print(f"| {work} | {ours:.4g} ms | {baseline:.4g} ms | {spread} | {goal} |", flush=True)
+    print(f"| {work} | {ours:,.2f} ms | {baseline:,.2f} ms | {spread} | {goal} |", flush=True)
 
 
 def reports(line, script, **env):
     with tempfile.TemporaryDirectory() as folder:
-        return Cluster(Path(folder)).run(line, HERE / script, env=env, timeout=900).succeeded().reports
+        return Cluster(Path(folder)).run(line, HERE / script, env=env).succeeded().reports
 
 
 def pairs(line, script, **env):
@@ -41,7 +41,8 @@ def join():
     show("Joining under srun, rank 0 three seconds late", joining(srun, LATE=3), "0.1")
     show("Joining under srun, all on time", joining(srun), "20 ms more")
     mpirun = "mpirun.openmpi -H gpu08,gpu09 -n 2 --bind-to none $RUN"
-    show("Joining under mpirun, against mpi4py", joining(mpirun, COUNT_BUILDING=1), "below 1")
+    with_mpi4py = {"COUNT_BUILDING": 1, "MPI4PY_LIBMPI": "libmpi.so.40"}
+    show("Joining under mpirun, against mpi4py", joining(mpirun, **with_mpi4py), "below 1")
 
 
 def imports():
@@ -59,9 +60,12 @@ def trainer():
 def meeting():
     for ranks in (8, 64, 512, 2048):
         rounds = reports(f"$RUN {ranks} {ROUNDS}", "meeting.py")
-        memory = statistics.median(report["kib"] for report in rounds)
-        work = f"Meeting and roll call of {ranks:,} ranks (rank 0 grows by {memory:,.0f} KiB)"
-        show(work, [(report["ours"], report["baseline"]) for report in rounds], "2")
+        memory = statistics.median(report["ours"]["kib"] for report in rounds) / 1024
+        for work, field, goal in [
+            (f"Meeting and roll call of {ranks:,} ranks", "seconds", "2"),
+            (f"... rank 0's processor time (its memory grows by {memory:.1f} MiB)", "cpu", "none"),
+        ]:
+            show(work, [(report["ours"][field], report["baseline"][field]) for report in rounds], goal)
 
 
 def anchor():

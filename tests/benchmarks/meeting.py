@@ -1,5 +1,6 @@
-"""Rank 0 is a process, and the other ranks are threads of a second one, released together."""
+"""Rank 0 is a process, and the other ranks are processes of up to 8 threads, released together."""
 
+import gc
 import multiprocessing
 import os
 import resource
@@ -39,50 +40,58 @@ def resident_kib():
 
 
 def first_rank(join, port, results, over):
-    before = resident_kib()
+    memory, processor = resident_kib(), time.process_time()
     held = join(0, port)
-    results.put((time.monotonic(), resident_kib() - before))
-    over.wait(300)
+    joined, memory = time.monotonic(), resident_kib() - memory
+    over.wait(120)
+    results.put({"joined": joined, "kib": memory, "cpu": time.process_time() - processor})
     del held
 
 
-def other_ranks(join, port, results, over):
-    held, ends, go = [], [], threading.Event()
+def node(join, port, ranks, go, results, over):
+    held, ends, released = [], [], threading.Event()
 
     def rank(number):
-        go.wait()
+        released.wait()
         held.append(join(number, port))
         ends.append(time.monotonic())
 
-    threads = [threading.Thread(target=rank, args=(number,)) for number in range(1, SIZE)]
+    threads = [threading.Thread(target=rank, args=(number,)) for number in ranks]
     for thread in threads:
         thread.start()
-    # Rank 0 is listening by then, so that the baseline never backs off.
-    time.sleep(0.5)
-    start = time.monotonic()
-    go.set()
+    results.put("ready")
+    go.wait(120)
+    released.set()
     for thread in threads:
         thread.join()
-    assert len(ends) == SIZE - 1
-    results.put((max(ends), start))
+    assert len(ends) == len(ranks)
+    results.put(max(ends))
+    over.wait(120)
 
 
 def measure(join, port):
     context = multiprocessing.get_context("fork")
-    first, others, over = context.Queue(), context.Queue(), context.Event()
-    processes = [
-        context.Process(target=f, args=(join, port, q, over)) for f, q in [(first_rank, first), (other_ranks, others)]
-    ]
-    for process in processes:
+    results, go, over = context.SimpleQueue(), context.Event(), context.Event()
+    blocks = [range(max(first, 1), first + RANKS_A_NODE) for first in range(0, SIZE, RANKS_A_NODE)]
+    nodes = [context.Process(target=node, args=(join, port, ranks, go, results, over)) for ranks in blocks]
+    for process in nodes:
         process.start()
-    (first_end, kib), (others_end, start) = first.get(timeout=300), others.get(timeout=300)
+    assert all(results.get() == "ready" for _ in nodes)
+    first = context.Process(target=first_rank, args=(join, port, results, over))
+    first.start()
+    # Rank 0 is listening by then, so that the baseline never backs off.
+    time.sleep(0.2)
+    start = time.monotonic()
+    go.set()
+    end = max(results.get() for _ in nodes)
     over.set()
-    for process in processes:
+    of_first = results.get()
+    for process in [first, *nodes]:
         process.join(60)
-    return max(first_end, others_end) - start, kib
+    return {**of_first, "seconds": max(end, of_first["joined"]) - start}
 
 
 resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+gc.freeze()
 for number in range(ROUNDS):
-    ours, kib = measure(meet, 21000 + number)
-    report(ours=ours, kib=kib, baseline=measure(join_bare, 22000 + number)[0])
+    report(ours=measure(meet, 21000 + number), baseline=measure(join_bare, 22000 + number))

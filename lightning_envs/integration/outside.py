@@ -32,6 +32,10 @@ def find(mode: str) -> Any:
     return None
 
 
+def exists() -> bool:
+    return bool(_classes())
+
+
 @functools.cache
 def _classes() -> dict[str, Any]:
     classes = {}
