@@ -5,6 +5,7 @@ TORCH ?= torch==2.13.0
 TORCH_INDEX ?=
 LIGHTNING ?=
 EXTRAS ?= test,neighbours,dev
+MARKERS ?= not slow
 PYTEST_ARGS ?=
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.14
@@ -18,7 +19,7 @@ demo: $(VENV)/.installed
 	$(BIN)/torchrun --standalone --nproc-per-node=2 examples/train.py
 
 test: $(VENV)/.tools launchers
-	$(BIN)/python -m pytest -m "not slow" $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -m "$(MARKERS)" $(PYTEST_ARGS)
 
 test-all: $(VENV)/.tools launchers
 	tests/cluster/install-openmpi5 $(VENV)/openmpi5
@@ -26,7 +27,7 @@ test-all: $(VENV)/.tools launchers
 
 test-versions: test-oldest test-middle test-newest
 
-OTHER_VERSION = $(MAKE) test EXTRAS=test VENV=.venv-$(@:test-%=%) PYTEST_ARGS="--ignore=tests/neighbours $(PYTEST_ARGS)"
+OTHER_VERSION = $(MAKE) test EXTRAS=test VENV=.venv-$(@:test-%=%) MARKERS="core or not (cluster or slow)"
 
 test-oldest:
 	$(OTHER_VERSION) PYTHON=$(OLDEST_PYTHON) TORCH=torch==2.5.0 \

@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.cluster.harness import TESTS, Cluster
 from tests.launches.cases import ORDINARY, fault
 
-HANG_SECONDS = 45
+HANG_SECONDS = 35
 
 
 def verdict(case, *, stock):

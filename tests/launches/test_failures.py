@@ -42,6 +42,7 @@ def errors(result, count):
     return result.by_rank("error")
 
 
+@pytest.mark.core
 def test_a_rank_never_starts(cluster):
     result = cluster.run("srun -N3 -n5 bash -c '[ $SLURM_PROCID -gt 2 ] || $RUN'", JOIN, env=TEN_SECONDS)
     for error in errors(result, 3):
@@ -81,6 +82,7 @@ def test_a_missing_rank_under_other_launchers(cluster, line, message):
 @pytest.mark.parametrize(
     ("victim", "message"), [(1, "rank 1 on gpu09 reported in and then went missing"), (0, "Rank 0 at gpu08")]
 )
+@pytest.mark.slow
 def test_a_rank_is_killed_while_meeting(cluster, victim, message):
     line = f"srun -N3 -n3 bash -c 'case $SLURM_PROCID in {victim}) export SIGNAL=9;; 2) sleep 5;; esac; $RUN'"
     result = cluster.run(line, JOIN, env=TEN_SECONDS).failed_with(message)
@@ -98,6 +100,7 @@ def test_a_blocked_port(cluster):
     assert max(result.by_rank("seconds")) < 11
 
 
+@pytest.mark.slow
 def test_an_unknown_address(cluster):
     result = cluster.run("MASTER_ADDR=nowhere srun -N2 -n2 $RUN", JOIN, env=TEN_SECONDS)
     first, second = errors(result, 2)
@@ -106,6 +109,7 @@ def test_an_unknown_address(cluster):
     assert "the name did not resolve" in second
 
 
+@pytest.mark.slow
 def test_a_name_that_resolves_late(cluster):
     pods = by_hand(("gpu08", "RANK=0"), ("gpu09", "RANK=1"), address="MASTER_ADDR=pod-0 MASTER_PORT=23456 WORLD_SIZE=2")
     line = f"""(sleep 6; ssh gpu09 'echo 10.77.0.10 pod-0 >>/etc/hosts') & {pods}"""
@@ -121,6 +125,7 @@ def test_a_name_that_resolves_late(cluster):
     ],
     ids=["bad-port", "half-set", "ddp_spawn"],
 )
+@pytest.mark.slow
 def test_bad_input(cluster, line, message):
     cluster.run(line, "train.py", env=TEN_SECONDS).failed_with("LaunchError", message)
 
@@ -138,6 +143,7 @@ def test_bad_input(cluster, line, message):
     ],
     ids=["two-ones", "two-zeros", "two-zeros-on-a-host", "sizes"],
 )
+@pytest.mark.slow
 def test_contradictions_need_no_deadline(cluster, processes, message):
     assert all(message in error for error in errors(cluster.run(by_hand(*processes), JOIN), len(processes)))
 
@@ -171,6 +177,7 @@ def test_an_error_on_one_rank_reaches_the_others(cluster, culprit, setting, mess
 @pytest.mark.parametrize(
     ("rank", "number"), [(0, 2), (1, 2), (1, 15)], ids=["ctrl-c-chair", "ctrl-c-member", "sigterm"]
 )
+@pytest.mark.slow
 def test_signals_end_a_wait(cluster, rank, number):
     processes = [(f"gpu0{8 + r}", f"RANK={r} WORLD_SIZE=3" + f" SIGNAL={number}" * (r == rank)) for r in range(2)]
     result = cluster.run(by_hand(*processes[number == 15 :]), JOIN, timeout=60).failed_with()
@@ -224,6 +231,7 @@ def test_ipv6(cluster):
     assert cluster.run(line, JOIN).succeeded().by_rank("total") == [2, 2]
 
 
+@pytest.mark.slow
 def test_doctor_with_a_rank_missing(cluster):
     line = "LIGHTNING_ENVS_TIMEOUT=10 srun -N2 -n2 bash -c '[ $SLURM_PROCID = 1 ] || lightning-envs doctor --json'"
     report = json.loads(cluster.run(line).failed_with("doctor failed on gpu08").stdout)

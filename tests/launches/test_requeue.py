@@ -33,12 +33,19 @@ def assert_resumed_exactly(result, ranks, task=None, batches_a_step=1, first_sta
     ("options", "command", "ranks", "env"),
     [
         pytest.param("-n1", "srun $RUN", 1, {"SIGNAL": TO_THE_STEPS}, id="one-rank"),
-        pytest.param("-N2 -n2", "srun $RUN", 2, {"SIGNAL": TO_THE_STEPS}, id="two-nodes"),
+        pytest.param("-N2 -n2", "srun $RUN", 2, {"SIGNAL": TO_THE_STEPS}, id="two-nodes", marks=slow),
         pytest.param("-N2 -n2", "srun $RUN", 2, {"SIGNAL": TO_ITSELF, "SIGNAL_RANK": 1}, id="signal-to-one-rank"),
-        pytest.param("-n1", "exec $RUN", 2, {"SIGNAL": TO_THE_BATCH_SHELL, "TRAINER": '{"devices": 2}'}, id="no-srun"),
-        pytest.param("-N2 -n2", TORCHRUN, 2, {"SIGNAL": TO_THE_STEPS}, id="torchrun"),
         pytest.param(
-            "-N2 -n2", "exec mpirun.openmpi --bind-to none $RUN", 2, {"SIGNAL": TO_THE_BATCH_SHELL}, id="mpirun"
+            "-n1", "exec $RUN", 2, {"SIGNAL": TO_THE_BATCH_SHELL, "TRAINER": '{"devices": 2}'}, id="no-srun", marks=slow
+        ),
+        pytest.param("-N2 -n2", TORCHRUN, 2, {"SIGNAL": TO_THE_STEPS}, id="torchrun", marks=slow),
+        pytest.param(
+            "-N2 -n2",
+            "exec mpirun.openmpi --bind-to none $RUN",
+            2,
+            {"SIGNAL": TO_THE_BATCH_SHELL},
+            id="mpirun",
+            marks=slow,
         ),
         pytest.param("-N2 -n2", "exec mpiexec.hydra $RUN", 2, {"SIGNAL": TO_THE_BATCH_SHELL}, id="mpiexec", marks=slow),
         pytest.param(
@@ -47,7 +54,9 @@ def assert_resumed_exactly(result, ranks, task=None, batches_a_step=1, first_sta
         pytest.param(
             "-N2 -n2", "srun $RUN", 4, {"SIGNAL": TO_THE_STEPS, "TRAINER": '{"devices": 2}'}, id="siblings", marks=slow
         ),
-        pytest.param("-N2 -n2", "srun $RUN", 2, {"SIGNAL": "scontrol requeue $SLURM_JOB_ID"}, id="requeued-by-slurm"),
+        pytest.param(
+            "-N2 -n2", "srun $RUN", 2, {"SIGNAL": "scontrol requeue $SLURM_JOB_ID"}, id="requeued-by-slurm", marks=slow
+        ),
     ],
 )
 def test_resumes_from_its_next_step(cluster, options, command, ranks, env):
@@ -65,6 +74,7 @@ def test_array_tasks_in_one_folder_keep_apart(cluster):
     assert len(list(cluster.folder.glob("requeue_checkpoints/*"))) == 2
 
 
+@pytest.mark.core
 def test_accumulation_and_the_order_of_a_stateful_loader(cluster):
     env = {"SIGNAL": TO_THE_STEPS, "STATEFUL": 1, "TRAINER": json.dumps({"accumulate_grad_batches": 2})}
     line = 'sbatch-requeued -N2 -n2 --wrap "srun $RUN"'

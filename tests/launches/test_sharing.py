@@ -54,6 +54,7 @@ def test_all_ranks_agree(cluster, line, size):
     assert all((report["node"], report["large"]) == (report["host"], 2**19 - 1) for report in reports)
 
 
+@pytest.mark.slow
 def test_three_torchrun_nodes_restart_with_rank_zero_late(cluster):
     script = f"""{SHARE}
 import torch, torch.distributed as dist
@@ -71,6 +72,7 @@ dist.barrier()
     assert [distinct(reports, field) for field in ("value", "kept", "run")] == [3, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_real_requeue(cluster):
     (cluster.folder / "batch").write_text(
         "#!/bin/bash\n"
@@ -135,14 +137,19 @@ RECIPE = "MASTER_ADDR=gpu08 MASTER_PORT=29500 RECIPE=1"
     ("line", "size", "env"),
     [
         pytest.param("srun -N2 -n3 $RUN", 3, {"TRAINER": {}, "START": "fork", "WORKERS": 2}, id="uneven-fork"),
-        pytest.param("srun -N2 -n3 $RUN", 3, {"TRAINER": {}, "START": "spawn"}, id="uneven-spawn"),
-        pytest.param("srun -N2 -n2 $RUN", 4, {"TRAINER": {"devices": 2}, "START": "spawn"}, id="siblings"),
+        pytest.param(
+            "srun -N2 -n3 $RUN", 3, {"TRAINER": {}, "START": "spawn"}, id="uneven-spawn", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "srun -N2 -n2 $RUN", 4, {"TRAINER": {"devices": 2}, "START": "spawn"}, id="siblings", marks=pytest.mark.slow
+        ),
         pytest.param("$RUN", 2, {"TRAINER": {"devices": 2}, "START": "spawn"}, id="no-launcher"),
         pytest.param(
             f"ssh gpu09 {RECIPE} NODE_RANK=1 $RUN & ssh gpu08 {RECIPE} NODE_RANK=0 $RUN && wait $!",
             4,
             {"TRAINER": {"devices": 2, "num_nodes": 2}, "START": "fork"},
             id="recipe",
+            marks=pytest.mark.slow,
         ),
     ],
 )
@@ -203,6 +210,7 @@ report(rank=launch.rank, exported=[os.environ[name] for name in names], draws=dr
 """
 
 
+@pytest.mark.core
 def test_init_process_group(cluster):
     result = cluster.run("srun -N2 -n3 $RUN", PLAIN).succeeded()
     port = result.reports[0]["exported"][-1]

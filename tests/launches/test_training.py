@@ -9,8 +9,24 @@ import pytest
 from tests.cluster.harness import BIN, OPENMPI5
 from tests.launches.cases import ORDINARY, UNUSUAL, Case, fault
 
+CORE = (
+    *("slurm-uneven", "slurm-batch-without-srun", "slurm-sweep-is-not-merged", "slurm-unified-fabric"),
+    *("openmpi-two-trainers", "hydra-two-hosts", "torchrun-standalone"),
+)
+ALSO_BY_DEFAULT = (
+    *("slurm-one-task-a-node", "slurm-rank-zero-elsewhere", "slurm-names-do-not-resolve", "slurm-own-name-is-loopback"),
+    *("slurm-heterogeneous", "slurm-terminal-shell", "slurm-independent-tasks", "openmpi-uneven-by-node"),
+    *("bagua-one-host", "variables-set-by-hand"),
+)
 
-@pytest.mark.parametrize("name", [*ORDINARY, *(pytest.param(name, marks=pytest.mark.slow) for name in UNUSUAL)])
+
+def marked(name):
+    return pytest.param(
+        name, marks=pytest.mark.core if name in CORE else () if name in ALSO_BY_DEFAULT else pytest.mark.slow
+    )
+
+
+@pytest.mark.parametrize("name", map(marked, [*ORDINARY, *UNUSUAL]))
 def test_launch(cluster, name):
     case = {**ORDINARY, **UNUSUAL}[name]
     if "--virtual-local-rank" in case.line:

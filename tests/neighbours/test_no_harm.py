@@ -39,7 +39,10 @@ print(job.stdout(), job.stderr())
 """
 
 
-@pytest.mark.parametrize(("name", "evidence"), [("USR2", "Caught signal SIGUSR2"), ("USR1", "Requeueing job")])
+@pytest.mark.parametrize(
+    ("name", "evidence"),
+    [("USR2", "Caught signal SIGUSR2"), pytest.param("USR1", "Requeueing job", marks=pytest.mark.slow)],
+)
 def test_submitit_requeues_after_the_save(cluster, name, evidence):
     env = {"SIGNAL": f"scancel --signal={name} $SLURM_JOB_ID"}
     result = cluster.run("$RUN # calls sbatch", SUBMIT, env=env).succeeded()
