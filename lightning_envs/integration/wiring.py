@@ -93,6 +93,7 @@ def _finish_strategy(original: Callable[[Any], None], connector: Any) -> None:
     if (arrangement := arrangement_of(connector)) is not None or arrangement_of(connector.strategy) is not None:
         setattr(connector.strategy, _ATTRIBUTE, arrangement)
     original(connector)
+    _check_shards(connector.strategy)
 
 
 def _start_children(original: Callable[[Any], None], launcher: Any) -> None:
@@ -115,8 +116,13 @@ def _set_up_environment(original: Callable[[Any], None], strategy: Any) -> None:
             joining.correct_shape(strategy, arrangement)
             original(strategy)
             joining.agree_on_group(strategy, arrangement)
+    _check_shards(strategy)
+
+
+def _check_shards(strategy: Any) -> None:
+    # If it was never imported, nothing was handed out.
     if sharding := sys.modules.get("lightning_envs.sharding"):
-        sharding.warn_if_outdated(strategy.global_rank, strategy.world_size)
+        sharding.warn_if_outdated(getattr(strategy, "global_rank", 0), getattr(strategy, "world_size", 1))
 
 
 def _sampler_arguments(original: Callable[[Any], dict[str, Any]], strategy: Any) -> dict[str, Any]:

@@ -106,10 +106,10 @@ class Meeting:
         reports = layout.read_reports(posts)
         seats = layout.seats(posts, reports)
         self._hosts = [post.host for post in posts]
-        distant = next((report for report in reports if not addresses.is_loopback(report.address)), None)
-        distant = next((r for r, host in zip(reports, self._hosts, strict=True) if host != self._hosts[0]), distant)
-        address = self.launch.main_address or (distant.via if distant else self.route.hosts[0])
-        peer = distant.address if distant and len(set(self._hosts)) > 1 else None
+        distant = [report for report, host in zip(reports, self._hosts, strict=True) if host != self._hosts[0]]
+        address = self.launch.main_address or (distant[0].via if distant else self.route.hosts[0])
+        routable = (report.address for report in reports if not addresses.is_loopback(report.address))
+        peer = next(routable, None) if distant else None
         run_id = identity.choose(next((r.remembered_run_id for r in reports if r.remembered_run_id), None))
         num_nodes = len({seat.node_rank for seat in seats})
         even = len({seat.local_size for seat in seats}) == 1
@@ -162,7 +162,7 @@ def _point_gloo_towards(peer: str) -> None:
     if variables.text(os.environ, "GLOO_SOCKET_IFNAME") or not addresses.own_name_is_loopback():
         return
     # On the peer's own host the route is loopback, but the address is still that of the right interface.
-    if not addresses.is_loopback(peer) and (interface := addresses.interface_towards(peer)):
+    if interface := addresses.interface_towards(peer):
         os.environ["GLOO_SOCKET_IFNAME"] = interface
 
 

@@ -189,6 +189,8 @@ def _register_handlers(original: Callable[[Any], None], connector: Any) -> None:
     original(connector)
     if (hooks := _hooks_of(connector.trainer)) is not None and hooks._fit is not None:
         signals.note(signal.SIGTERM, users_handler)
+        # `on_fit_start` may have replaced ours.
+        signals.arm(hooks._requeue_signal)
 
 
 def _select_fetcher(original: Callable[..., Any], trainer: Any, stage: Any) -> Any:

@@ -259,7 +259,7 @@ def test_warns_if_a_trainer_changes_the_size():
     envs.shard()
     del os.environ["RANK"]
     with pytest.warns(UserWarning, match="rank 1 of 2, but the Trainer makes it rank 0 of 1"):
-        pl.Trainer(accelerator="cpu").strategy.setup_environment()
+        pl.Trainer()
 
 
 @pytest.mark.parametrize(("chosen", "warns"), [(None, False), ("spawn", False), ("fork", True)])
