@@ -16,9 +16,10 @@ from lightning_envs.errors import LaunchError
 from lightning_envs.log import log
 from lightning_envs.meeting import addresses
 
-# Under the 8 MiB that the server accepts in one message.
+# Under the 8 MiB that the server accepts in one value.
 LARGEST_MESSAGE = 4 * 2**20
 _ABSENT = "?"
+_KEYS_A_REQUEST = 1000
 # How a TCPStore client opens: a validation with a magic number, then a ping whose four bytes come back.
 _GREETING = struct.pack("=BIB4s", 0, 0x3C85F7CE, 13, b"envs")
 # The meeting, the pre-emption watch, and a process group that connects by itself.
@@ -47,9 +48,9 @@ class Line:
         self.store.set(self.prefix + key, json.dumps(value, separators=(",", ":")))
 
     def put_many(self, values: dict[str, object]) -> None:
-        if values:
-            texts = [json.dumps(value, separators=(",", ":")) for value in values.values()]
-            self.store.multi_set([self.prefix + key for key in values], texts)  # type: ignore[attr-defined]
+        for keys in _batches(list(values)):
+            texts = [json.dumps(values[key], separators=(",", ":")) for key in keys]
+            self.store.multi_set([self.prefix + key for key in keys], texts)  # type: ignore[attr-defined]
 
     def peek(self, key: str) -> Any:
         """Return the value, or None at once if there is none."""
@@ -58,10 +59,12 @@ class Line:
         return None if content == _ABSENT.encode() else _decode(content)
 
     def peek_many(self, keys: list[str]) -> list[Any]:
-        full_keys = [self.prefix + key for key in keys]
-        if keys and self.store.check(full_keys):
-            return [_decode(content) for content in self.store.multi_get(full_keys)]
-        return [self.peek(key) for key in keys]
+        found: list[Any] = []
+        for batch in _batches(keys):
+            full_keys = [self.prefix + key for key in batch]
+            whole = self.store.check(full_keys)
+            found += map(_decode, self.store.multi_get(full_keys)) if whole else map(self.peek, batch)
+        return found
 
     def wait_for(self, key: str) -> Any:
         """Block until the key is set, deaf to signals: run this in the background."""
@@ -143,6 +146,11 @@ def _greeting_is_current() -> bool:
     server = _open(addresses.LOOPBACK, 0, is_master=True)
     with socket.create_connection((addresses.LOOPBACK, server.port), timeout=10) as probe:
         return _answers(probe)
+
+
+def _batches(keys: list[str]) -> list[list[str]]:
+    """A request with all keys of a very large job would stall the server."""
+    return [keys[start : start + _KEYS_A_REQUEST] for start in range(0, len(keys), _KEYS_A_REQUEST)]
 
 
 def _decode(content: bytes) -> Any:
