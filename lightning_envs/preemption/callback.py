@@ -145,7 +145,8 @@ class PreemptionHooks:
 
 
 def _hooks_of(trainer: Any) -> PreemptionHooks | None:
-    return next((callback for callback in trainer.callbacks if isinstance(callback, PreemptionHooks)), None)
+    """Lightning appends to the script's own list, which may hold an earlier Trainer's callback."""
+    return next((each for each in reversed(trainer.callbacks) if isinstance(each, PreemptionHooks)), None)
 
 
 @functools.cache

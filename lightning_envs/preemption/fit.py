@@ -53,10 +53,11 @@ class Fit:
 
     def choose_checkpoint(self, given: Any, given_is_hpc: bool) -> Any:
         """Return the path to load: the run's own checkpoint, or the one that Lightning was about to load."""
-        folder, self._has_checkpoint, self.resumed = self._by_rank_zero(
-            "the choice of a checkpoint", None, lambda _: self._choose(given, given_is_hpc)
+        # Rank 0's number and folder: it may have run fits before it started the others, and each may have made a
+        # root of its own.
+        self.number, folder, self._has_checkpoint, self.resumed = self._by_rank_zero(
+            "the choice of a checkpoint", None, lambda _: (self.number, *self._choose(given, given_is_hpc))
         )
-        # Rank 0's folder, since the ranks may each have made a root of their own.
         self._shelf = Shelf(folder)
         return given if self.resumed is None else self._shelf.checkpoint_path(self.resumed["save"])
 

@@ -33,6 +33,14 @@ def assert_resumed_exactly(result, ranks, task=None, batches_a_step=1, first_sta
     ("options", "command", "ranks", "env"),
     [
         pytest.param("-n1", "srun $RUN", 1, {"SIGNAL": TO_THE_STEPS}, id="one-rank"),
+        pytest.param(
+            "-n1",
+            "srun $RUN",
+            2,
+            {"SIGNAL": TO_ITSELF, "WARM_UP": 1, "TRAINER": '{"devices": 2}'},
+            id="after-another-fit",
+            marks=slow,
+        ),
         pytest.param("-N2 -n2", "srun $RUN", 2, {"SIGNAL": TO_THE_STEPS}, id="two-nodes", marks=slow),
         pytest.param("-N2 -n2", "srun $RUN", 2, {"SIGNAL": TO_ITSELF, "SIGNAL_RANK": 1}, id="signal-to-one-rank"),
         pytest.param(

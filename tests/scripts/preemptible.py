@@ -1,6 +1,7 @@
 """An ordinary 40-step script that knows nothing of lightning_envs. At step 10 of its first start it runs $SIGNAL.
 
 SIGNAL     a shell line, run by rank $SIGNAL_RANK (default 0), or by the script while it sets up if $IN_SETUP is set
+WARM_UP    run a fit on one device first
 TRAINER    JSON keyword arguments for Trainer
 """
 
@@ -11,6 +12,7 @@ import time
 
 import pytorch_lightning as pl
 import torch
+from pytorch_lightning.demos.boring_classes import BoringModel
 from reporting import report
 from torch.utils.data import DataLoader
 
@@ -61,6 +63,8 @@ class Model(pl.LightningModule):
 
 def main():
     pl.seed_everything(1)
+    if "WARM_UP" in os.environ:
+        pl.Trainer(devices=1, fast_dev_run=True).fit(BoringModel())
     options = json.loads(os.environ.get("TRAINER", "{}"))
     trainer = pl.Trainer(max_steps=40, logger=False, enable_checkpointing=False, enable_progress_bar=False, **options)
     trainer.fit(Model())
