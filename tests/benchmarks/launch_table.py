@@ -21,7 +21,7 @@ def verdict(case, *, stock):
 
 if __name__ == "__main__":
     stock, ours = Counter(), Counter()
-    print("| Launch | Stock, told `devices` and `num_nodes` | With lightning-envs, told nothing |\n|---|---|---|")
+    print("| Launch | Stock, told `devices` and `num_nodes` | With lightning-envs |\n|---|---|---|")
     for name, case in ORDINARY.items():
         # Stock Lightning has neither our classes and switch nor our refusals.
         if case.refuses is None and "PLUGIN" not in case.env and "LIGHTNING_ENVS" not in case.line:
