@@ -9,9 +9,10 @@ import socket
 import sys
 from collections.abc import Iterator, Sequence
 
-from lightning_envs import __version__, detection
-from lightning_envs.deadline import timeout_seconds
-from lightning_envs.errors import LaunchError
+from lightning_envs import __version__
+from lightning_envs.core.deadline import timeout_seconds
+from lightning_envs.core.errors import LaunchError
+from lightning_envs.launchers import detection
 
 _DOCTOR_SECONDS = 120
 
@@ -32,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _doctor(*, as_json: bool) -> int:
-    from lightning_envs.doctor import examination, text
+    from lightning_envs.cli.doctor import examination, text
 
     try:
         with _stdout_to_stderr():

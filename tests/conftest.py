@@ -18,11 +18,12 @@ def forget_everything():
     import torch.distributed as dist
     from lightning_utilities.core.rank_zero import rank_zero_only
 
-    from lightning_envs import detection, membership, sharding
-    from lightning_envs.environments import classes
-    from lightning_envs.integration import planning
-    from lightning_envs.meeting import roll_call
-    from lightning_envs.preemption import fit, signals
+    from lightning_envs.api import sharding
+    from lightning_envs.core import membership
+    from lightning_envs.integration import environments, fit, planning
+    from lightning_envs.launchers import detection
+    from lightning_envs.rendezvous import roll_call
+    from lightning_envs.resilience import signals
     from lightning_envs.runs import handover, identity
 
     if dist.is_initialized():
@@ -31,7 +32,7 @@ def forget_everything():
     roll_call._unreported = None
     multiprocessing.current_process()._config.pop(membership.__name__, None)
     os.environ.pop(handover.VARIABLE, None)
-    for state in (roll_call._meetings, handover._known, sharding._handed_out, classes._anchors_of_lone_process):
+    for state in (roll_call._rendezvous, handover._known, sharding._handed_out, environments._anchors_of_lone_process):
         state.clear()
     for state in (fit._fits, fit._finished, signals.received, signals.held_back):
         state.clear()

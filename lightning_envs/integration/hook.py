@@ -50,9 +50,9 @@ def when_fabric_loads(call: Callable[[ModuleType], None]) -> None:
 
 
 def _attach(package: str) -> None:
-    from lightning_envs.integration import wiring
+    from lightning_envs.integration import patches
 
-    wiring.attach(package)
+    patches.attach(package)
 
 
 def _listen(listener: Callable[[str], None]) -> None:

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_envs import detection, fingerprint, gpus, membership, processes, shape, variables
-from lightning_envs.environments.base import LaunchEnvironment
-from lightning_envs.errors import LaunchError
-from lightning_envs.integration import planning, private
-from lightning_envs.launch import Launch
-from lightning_envs.launchers import lightning
-from lightning_envs.meeting import group, roll_call
+from lightning_envs.core import fingerprint, gpus, membership, processes, variables
+from lightning_envs.core.errors import LaunchError
+from lightning_envs.core.launch import Launch
+from lightning_envs.integration import planning, private, shape
+from lightning_envs.integration.base_environment import LaunchEnvironment
+from lightning_envs.launchers import detection, lightning
+from lightning_envs.rendezvous import group, roll_call
 from lightning_envs.runs import handover
 
 # Under these, people start sweeps as well as jobs.
@@ -44,19 +44,19 @@ def starting_siblings(environment: Any, count: int, num_nodes: int) -> Iterator[
 
 
 def correct_shape(strategy: Any, arrangement: planning.Arrangement) -> None:
-    """Hold the roll call, and decide again now that the whole layout is known."""
-    meeting = arrangement.environment._meet()
-    launch, request = meeting.launch, arrangement.request
+    """Hold the rendezvous, and decide again now that the whole layout is known."""
+    rendezvous = arrangement.environment._meet()
+    launch, request = rendezvous.launch, arrangement.request
     plan = shape.decide(launch, request)
     private.correct_num_nodes(strategy, plan.num_nodes)
     if arrangement.sees_few_gpus:
-        index = gpus.device_index(launch, request.visible, meeting.place_among_sharers)
+        index = gpus.device_index(launch, request.visible, rendezvous.place_among_sharers)
         strategy.parallel_devices = [torch.device("cuda", index)] * len(strategy.parallel_devices)
 
 
 def agree_on_group(strategy: Any, arrangement: planning.Arrangement) -> None:
-    meeting = arrangement.environment._meet()
-    launch = meeting.launch
+    rendezvous = arrangement.environment._meet()
+    launch = rendezvous.launch
     group.check_existing(launch)
     alike = None
     if arrangement.plan.inferred and launch.launcher in _LAUNCHERS_OF_SWEEPS:
@@ -67,9 +67,9 @@ def agree_on_group(strategy: Any, arrangement: planning.Arrangement) -> None:
             alike = {"command lines": group.summarise([os.path.basename(script), *arguments]), **alike}
     gpu = gpus.hardware_name(strategy.root_device.index) if private.uses_nccl(strategy) else None
     intent = group.Intent(gpu=gpu, alike=alike, handles_preemption=arrangement.handles_preemption)
-    arrangement.handles_preemption = group.agree(meeting, intent, arrangement.environment._deadline())
-    group.enter(meeting)
-    group.announce(meeting)
+    arrangement.handles_preemption = group.agree(rendezvous, intent, arrangement.environment._deadline())
+    group.enter(rendezvous)
+    group.announce(rendezvous)
 
 
 def remember_foreign_group(environment: Any) -> None:
@@ -89,13 +89,13 @@ def remember_foreign_group(environment: Any) -> None:
 
 def _agree_on_siblings(environment: LaunchEnvironment, count: int) -> tuple[Launch, str]:
     with roll_call.telling_the_others(environment._task()):
-        meeting = environment._meet()
+        rendezvous = environment._meet()
         if count == 1:
-            return meeting.launch, meeting.run_id
-        parent = replace(meeting.launch, identity=meeting.session).with_siblings(count)
+            return rendezvous.launch, rendezvous.run_id
+        parent = replace(rendezvous.launch, identity=rendezvous.nonce).with_siblings(count)
         group.check_existing(parent)
-        group.agree(meeting, group.Intent(siblings=count), environment._deadline())
-    return parent, meeting.run_id
+        group.agree(rendezvous, group.Intent(siblings=count), environment._deadline())
+    return parent, rendezvous.run_id
 
 
 def _parent_under_stock_environment(environment: Any, count: int, num_nodes: int) -> Launch:

@@ -5,8 +5,8 @@ import warnings
 from importlib.metadata import entry_points
 from typing import Any
 
-from lightning_envs import detection
-from lightning_envs.errors import LaunchError
+from lightning_envs.core.errors import LaunchError
+from lightning_envs.launchers import detection
 
 
 def find(mode: str) -> Any:

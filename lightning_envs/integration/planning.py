@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from lightning_envs import detection, environments, gpus, membership, processes, shape
-from lightning_envs.deadline import DEFAULT_SECONDS, timeout_seconds
-from lightning_envs.environments.base import LaunchEnvironment
-from lightning_envs.errors import LaunchError
-from lightning_envs.integration import outside
+from lightning_envs.core import gpus, membership, processes
+from lightning_envs.core.deadline import DEFAULT_SECONDS, timeout_seconds
+from lightning_envs.core.errors import LaunchError
+from lightning_envs.core.launch import Launch
+from lightning_envs.core.log import log
+from lightning_envs.integration import environments, outside, shape
+from lightning_envs.integration.base_environment import LaunchEnvironment
 from lightning_envs.integration.private import Connector
-from lightning_envs.launch import Launch
-from lightning_envs.launchers import slurm
-from lightning_envs.log import log
-from lightning_envs.meeting import roll_call
+from lightning_envs.launchers import detection, slurm
+from lightning_envs.rendezvous import roll_call
 
 _CLASS_OF = {cls._launcher: cls for cls in (getattr(environments, name) for name in environments.__all__)}
 

@@ -11,8 +11,7 @@ from typing import Any
 
 import torch
 
-from lightning_envs import shape
-from lightning_envs.integration import hook
+from lightning_envs.integration import hook, shape
 
 # Receives the original function, then the call's own arguments.
 Around = Callable[..., Any]

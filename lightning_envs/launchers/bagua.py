@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from lightning_envs import variables
-from lightning_envs.launch import Launch
+from lightning_envs.core import variables
+from lightning_envs.core.launch import Launch
+from lightning_envs.core.variables import Environ
 from lightning_envs.launchers import preset, torchelastic
-from lightning_envs.variables import Environ
 
 # Users export single settings of Bagua's themselves; its launchers set them all, and a rank.
 _SETTINGS = ("BAGUA_DEFAULT_BUCKET_SIZE", "BAGUA_AUTOTUNE", "BAGUA_AUTOTUNE_MAX_SAMPLES")

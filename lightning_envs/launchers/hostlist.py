@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 
-from lightning_envs.errors import LaunchError
+from lightning_envs.core.errors import LaunchError
 
 MOST_HOSTS = 1_000_000
 _LONGEST_RANGE = 65_536

@@ -3,9 +3,9 @@
 import json
 from dataclasses import asdict, replace
 
-from lightning_envs import variables
-from lightning_envs.launch import Launch
-from lightning_envs.variables import Environ
+from lightning_envs.core import variables
+from lightning_envs.core.launch import Launch
+from lightning_envs.core.variables import Environ
 
 # Lightning tells its children neither how many they are on the node nor who started their parent.
 PARENT = "LIGHTNING_ENVS_PARENT"

@@ -1,8 +1,8 @@
 """LSF's jsrun, which Lightning has its own class for. It may set Open MPI's variables too."""
 
-from lightning_envs import variables
-from lightning_envs.launch import Launch
-from lightning_envs.variables import Environ
+from lightning_envs.core import variables
+from lightning_envs.core.launch import Launch
+from lightning_envs.core.variables import Environ
 
 _MARKS = ("LSB_JOBID", "LSB_DJOB_RANKFILE", "JSM_NAMESPACE_LOCAL_RANK", "JSM_NAMESPACE_SIZE")
 

@@ -1,8 +1,8 @@
 """What Open MPI and MPICH have in common: ranks and sizes, but nothing about the other hosts."""
 
-from lightning_envs import variables
-from lightning_envs.launch import Launch
-from lightning_envs.variables import Environ
+from lightning_envs.core import variables
+from lightning_envs.core.launch import Launch
+from lightning_envs.core.variables import Environ
 
 
 def describe(environ: Environ, launcher: str, names: tuple[str, str, str, str], identity: str) -> Launch:

@@ -1,9 +1,9 @@
 """Hydra, the launcher of MPICH and Intel MPI."""
 
-from lightning_envs import variables
-from lightning_envs.launch import Launch
+from lightning_envs.core import variables
+from lightning_envs.core.launch import Launch
+from lightning_envs.core.variables import Environ
 from lightning_envs.launchers import mpi
-from lightning_envs.variables import Environ
 
 
 def _started_by_hydra(environ: Environ) -> bool:

@@ -1,9 +1,9 @@
 """Open MPI 4 and 5. Its NODE_RANK variable is a process's index on its node, not the node's index."""
 
-from lightning_envs import variables
-from lightning_envs.launch import Launch
+from lightning_envs.core import variables
+from lightning_envs.core.launch import Launch
+from lightning_envs.core.variables import Environ
 from lightning_envs.launchers import mpi
-from lightning_envs.variables import Environ
 
 _NAMES = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE")
 

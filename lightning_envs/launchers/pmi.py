@@ -8,9 +8,9 @@ import select
 import socket
 import sys
 
-from lightning_envs import processes, variables
-from lightning_envs.deadline import Deadline
-from lightning_envs.errors import LaunchError, LaunchTimeout
+from lightning_envs.core import processes, variables
+from lightning_envs.core.deadline import Deadline
+from lightning_envs.core.errors import LaunchError, LaunchTimeout
 
 _LONGEST_LINE = 8192
 _WITHOUT_PMI = "Set MASTER_ADDR to rank 0's host and MASTER_PORT to a free port, so that PMI is not needed."

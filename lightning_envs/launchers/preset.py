@@ -1,8 +1,8 @@
 """Variables set by hand, or by a launcher without marks of its own, such as Kubeflow or DeepSpeed."""
 
-from lightning_envs import variables
-from lightning_envs.launch import Launch
-from lightning_envs.variables import Environ
+from lightning_envs.core import variables
+from lightning_envs.core.launch import Launch
+from lightning_envs.core.variables import Environ
 
 COMPLETE_SET = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 

@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass
 
-from lightning_envs import variables
-from lightning_envs.errors import LaunchError
-from lightning_envs.launch import Launch
+from lightning_envs.core import variables
+from lightning_envs.core.errors import LaunchError
+from lightning_envs.core.launch import Launch
+from lightning_envs.core.variables import Environ
 from lightning_envs.launchers.hostlist import first_host
-from lightning_envs.variables import Environ
 
 # Higher ids, or negative ones, mark the batch script and other steps that are not launches.
 _LAST_ORDINARY_STEP = 0xFFFFFFF0

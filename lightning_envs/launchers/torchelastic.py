@@ -2,11 +2,11 @@
 
 import re
 
-from lightning_envs import variables
-from lightning_envs.errors import LaunchError
-from lightning_envs.launch import Launch
+from lightning_envs.core import variables
+from lightning_envs.core.errors import LaunchError
+from lightning_envs.core.launch import Launch
+from lightning_envs.core.variables import Environ
 from lightning_envs.launchers import preset
-from lightning_envs.variables import Environ
 
 ERROR_FILE = re.compile(r"(?P<attempt>.*attempt_[0-9]+)[/\\](?P<local_rank>[0-9]{1,9})[/\\]error\.json", re.DOTALL)
 

@@ -6,9 +6,9 @@ import warnings
 from importlib import import_module
 from typing import Any
 
-from lightning_envs import detection
-from lightning_envs.errors import LaunchError
+from lightning_envs.core.errors import LaunchError
 from lightning_envs.integration import hook
+from lightning_envs.launchers import detection
 
 
 def callbacks_for_pytorch_lightning() -> list[Any]:
@@ -27,7 +27,7 @@ def _callbacks(package: str, module: str) -> list[Any]:
         return []
     if "SLURM_JOB_ID" not in os.environ or threading.current_thread() is not threading.main_thread():
         return []
-    from lightning_envs.preemption import callback
+    from lightning_envs.integration import callback
 
     requeue_signal = callback.prepare(package)
     return [] if requeue_signal is None else [import_module(f"{__name__}.{module}").Preemption(requeue_signal)]

@@ -2,7 +2,7 @@
 
 from lightning.pytorch import Callback
 
-from lightning_envs.preemption.callback import PreemptionHooks
+from lightning_envs.integration.callback import PreemptionHooks
 
 
 class Preemption(PreemptionHooks, Callback):

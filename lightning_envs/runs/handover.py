@@ -12,10 +12,10 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from lightning_envs import detection, files, membership, processes, variables
-from lightning_envs.launch import Launch
-from lightning_envs.launchers import lightning
-from lightning_envs.log import log
+from lightning_envs.core import files, membership, processes, variables
+from lightning_envs.core.launch import Launch
+from lightning_envs.core.log import log
+from lightning_envs.launchers import detection, lightning
 
 VARIABLE = "LIGHTNING_ENVS_SHARED"
 RUN_ID = "run id"

@@ -1,4 +1,4 @@
-"""Choose the run id. Rank 0 does, once; the meeting tells the others."""
+"""Choose the run id. Rank 0 does, once; the rendezvous tells the others."""
 
 import contextlib
 import functools
@@ -8,11 +8,11 @@ import secrets
 import time
 from pathlib import Path
 
-from lightning_envs import detection, files, processes, variables
-from lightning_envs.errors import LaunchError
-from lightning_envs.launchers import lightning, slurm, torchelastic
-from lightning_envs.log import log
-from lightning_envs.runs import agent, ledger
+from lightning_envs.core import files, processes, variables
+from lightning_envs.core.errors import LaunchError
+from lightning_envs.core.log import log
+from lightning_envs.launchers import agent, detection, lightning, slurm, torchelastic
+from lightning_envs.runs import launch_index
 
 _SAFE = re.compile(r"\w[\w.+=@-]{0,99}", re.ASCII)
 
@@ -84,7 +84,7 @@ def _own(pid: int) -> str:
     # Job ids repeat between clusters, and on one cluster after some years.
     place = [os.environ.get(name) for name in ("SLURM_CLUSTER_NAME", "SLURM_SUBMIT_DIR")]
     key = f"{job.name}-{files.digest(place, processes.command_line(), _ignored_rank(), length=8)}"
-    number = ledger.claim(key, job.restarts)
+    number = launch_index.claim(key, job.restarts)
     if number is None:
         log.warning(
             "Neither the submission folder nor the home folder can be written, so this run gets a new id if it is "

@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from lightning_envs import files, values
-from lightning_envs.errors import LaunchError
+from lightning_envs.core import files, values
+from lightning_envs.core.errors import LaunchError
 
 _FORMAT = 1
 

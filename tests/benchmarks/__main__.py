@@ -57,12 +57,12 @@ def trainer():
     show("The same, for a process's first Trainer", list(zip(firsts[::2], firsts[1::2], strict=True)), "none")
 
 
-def meeting():
+def rendezvous():
     for ranks in (8, 64, 512, 2048):
-        rounds = reports(f"$RUN {ranks} {ROUNDS}", "meeting.py")
+        rounds = reports(f"$RUN {ranks} {ROUNDS}", "rendezvous.py")
         memory = statistics.median(report["ours"]["kib"] for report in rounds) / 1024
         for work, field, goal in [
-            (f"Meeting and roll call of {ranks:,} ranks", "seconds", "2"),
+            (f"Rendezvous of {ranks:,} ranks", "seconds", "2"),
             (f"... rank 0's processor time (its memory grows by {memory:.1f} MiB)", "cpu", "none"),
         ]:
             show(work, [(report["ours"][field], report["baseline"][field]) for report in rounds], goal)
@@ -84,7 +84,7 @@ def agreement():
 
 
 if __name__ == "__main__":
-    rows = {row.__name__: row for row in (join, imports, trainer, meeting, anchor, hosts, agreement)}
+    rows = {row.__name__: row for row in (join, imports, trainer, rendezvous, anchor, hosts, agreement)}
     if unknown := set(sys.argv[1:]) - rows.keys():
         sys.exit(f"Unknown rows: {', '.join(unknown)}. Choose from {', '.join(rows)}.")
     print("| Work | Ours | Baseline | Ratio | Goal |\n|---|---|---|---|---|")

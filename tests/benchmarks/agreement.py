@@ -10,7 +10,7 @@ from pytorch_lightning.demos.boring_classes import BoringModel
 from reporting import report
 
 from lightning_envs import SlurmNodelistEnvironment
-from lightning_envs.preemption.callback import PreemptionHooks
+from lightning_envs.integration.callback import PreemptionHooks
 
 own_times = []
 before_batch = PreemptionHooks._before_batch

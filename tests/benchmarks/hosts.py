@@ -1,4 +1,4 @@
-"""From a step's variables to the rank and the meeting point, against submitit's list of the same hosts."""
+"""From a step's variables to the rank and the bootstrap store, against submitit's list of the same hosts."""
 
 import os
 import sys
@@ -8,8 +8,8 @@ from reporting import report
 from submitit.slurm.slurm import _parse_node_list
 
 import lightning_envs
-from lightning_envs.deadline import Deadline
-from lightning_envs.meeting import route
+from lightning_envs.core.deadline import Deadline
+from lightning_envs.rendezvous import route
 
 HOSTS = ",".join(f"rack{rack:03}n[000-255]" for rack in range(256))
 os.environ.update(SLURM_JOB_ID="1", SLURM_STEP_ID="0", SLURM_PROCID="9", SLURM_NODEID="9", SLURM_LOCALID="0")

@@ -1,7 +1,7 @@
 import json
 
 import lightning_envs
-from lightning_envs.doctor import findings, text
+from lightning_envs.cli.doctor import findings, text
 
 SECRETS = "WANDB_API_KEY=hunter2 SLURM_SECRET=hunter2 OMPI_MCA_secret=hunter2"
 

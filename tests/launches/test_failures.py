@@ -9,7 +9,7 @@ TEN_SECONDS = {"LIGHTNING_ENVS_TIMEOUT": 10}
 JOIN = """
 import os, signal, threading, time
 import torch, lightning_envs as envs
-from lightning_envs.meeting import progress
+from lightning_envs.rendezvous import progress
 from reporting import report
 
 progress.INTERVAL_SECONDS = 4
@@ -46,7 +46,7 @@ def errors(result, count):
 def test_a_rank_never_starts(cluster):
     result = cluster.run("srun -N3 -n5 bash -c '[ $SLURM_PROCID -gt 2 ] || $RUN'", JOIN, env=TEN_SECONDS)
     for error in errors(result, 3):
-        assert error.startswith("LaunchTimeout: Missing after 10 s: ranks 3-4 at the roll call (on gpu[09-10])")
+        assert error.startswith("LaunchTimeout: Missing after 10 s: ranks 3-4 at the rendezvous (on gpu[09-10])")
     assert 10 <= max(result.by_rank("seconds")) < 11
     assert result.output.count("s of 10, still waiting for ranks 3-4") == 2
 
@@ -67,9 +67,9 @@ def test_rank_zero_never_starts(cluster):
     [
         (
             f"{OPEN_MPI} bash -c '[ $OMPI_COMM_WORLD_RANK = 1 ] && exec sleep 60; exec $0' $RUN",
-            "rank 1 at the roll call (on gpu09)",
+            "rank 1 at the rendezvous (on gpu09)",
         ),
-        ("mpiexec.hydra -n 2 bash -c '[ $PMI_RANK = 1 ] && exec sleep 20; exec $RUN'", "rank 1 at the roll call"),
+        ("mpiexec.hydra -n 2 bash -c '[ $PMI_RANK = 1 ] && exec sleep 20; exec $RUN'", "rank 1 at the rendezvous"),
         ("mpiexec.hydra -hosts gpu08,gpu09 -n 2 bash -c '[ $PMI_RANK = 1 ] && exec sleep 20; exec $RUN'", "mpiexec"),
         ("torchrun --standalone --nproc-per-node=2 --no-python bash -c '[ $RANK = 0 ] || $RUN'", "10 s for rank 0"),
     ],
@@ -83,7 +83,7 @@ def test_a_missing_rank_under_other_launchers(cluster, line, message):
     ("victim", "message"), [(1, "rank 1 on gpu09 reported in and then went missing"), (0, "Rank 0 at gpu08")]
 )
 @pytest.mark.slow
-def test_a_rank_is_killed_while_meeting(cluster, victim, message):
+def test_a_rank_is_killed_while_rendezvous(cluster, victim, message):
     line = f"srun -N3 -n3 bash -c 'case $SLURM_PROCID in {victim}) export SIGNAL=9;; 2) sleep 5;; esac; $RUN'"
     result = cluster.run(line, JOIN, env=TEN_SECONDS).failed_with(message)
     assert len(errors(result, 2)) == 2
@@ -95,7 +95,7 @@ def test_a_blocked_port(cluster):
     )
     result = cluster.run("ssh gpu08 nft -f $PWD/rules && MASTER_PORT=29500 srun -N2 -n2 $RUN", JOIN, env=TEN_SECONDS)
     first, second = errors(result, 2)
-    assert "rank 1 at the roll call (on gpu09)" in first
+    assert "rank 1 at the rendezvous (on gpu09)" in first
     assert re.search("gpu08:29500, (where )?nothing answered", second)
     assert max(result.by_rank("seconds")) < 11
 
@@ -175,7 +175,7 @@ def test_an_error_on_one_rank_reaches_the_others(cluster, culprit, setting, mess
 
 
 @pytest.mark.parametrize(
-    ("rank", "number"), [(0, 2), (1, 2), (1, 15)], ids=["ctrl-c-chair", "ctrl-c-member", "sigterm"]
+    ("rank", "number"), [(0, 2), (1, 2), (1, 15)], ids=["ctrl-c-coordinator", "ctrl-c-participant", "sigterm"]
 )
 @pytest.mark.slow
 def test_signals_end_a_wait(cluster, rank, number):
@@ -187,7 +187,7 @@ def test_signals_end_a_wait(cluster, rank, number):
 SQUATTER = """
 import os, socket, subprocess, sys
 from torch.distributed import TCPStore
-from lightning_envs.meeting.route import derive_ports
+from lightning_envs.rendezvous.route import derive_ports
 from reporting import report
 
 port = int(os.environ.get("MASTER_PORT") or derive_ports(f"slurm/{os.environ['SLURM_JOB_ID']}/0/0")[0])
@@ -236,4 +236,4 @@ def test_doctor_with_a_rank_missing(cluster):
     line = "LIGHTNING_ENVS_TIMEOUT=10 srun -N2 -n2 bash -c '[ $SLURM_PROCID = 1 ] || lightning-envs doctor --json'"
     report = json.loads(cluster.run(line).failed_with("doctor failed on gpu08").stdout)
     assert (report["ok"], report["ranks"]) == (False, [])
-    assert "rank 1 at the roll call (on gpu09)" in report["error"]
+    assert "rank 1 at the rendezvous (on gpu09)" in report["error"]

@@ -62,7 +62,8 @@ def test_users_own_mpi_still_works(cluster, mpi, when):
 def test_open_mpi_without_a_pmix_library(cluster):
     script = """
 import lightning_envs
-from lightning_envs.meeting import pmix, roll_call
+from lightning_envs.launchers import pmix
+from lightning_envs.rendezvous import roll_call
 from reporting import report
 
 pmix.hosts_by_rank = lambda count: None

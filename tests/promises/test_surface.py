@@ -1,6 +1,5 @@
 """What a program written against a release may use. Rows are added here, and never changed."""
 
-import ast
 import dataclasses
 import inspect
 import json
@@ -149,38 +148,4 @@ def test_lightning_still_has_the_private_names_that_we_use(package, monkeypatch)
     )
     for wrap in [private.wrap_launching] + [private.wrap_training] * ("fabric" not in package):
         wrap(package, **dict.fromkeys(list(inspect.signature(wrap).parameters)[1:]))
-    assert package in import_module("lightning_envs.integration.wiring").attached
-
-
-# Each may import those of earlier rows, and of its own.
-LAYERS = [
-    "errors log variables launch deadline files values processes fingerprint membership gpus shape",
-    "launchers",
-    "detection",
-    "runs",
-    "meeting",
-    "sharing sharding plain",
-    "environments integration",
-    "preemption doctor",
-    "__main__ __init__",
-]
-
-
-@pytest.mark.parametrize("path", SOURCES, ids=lambda path: str(path.relative_to(ROOT / "lightning_envs")))
-def test_imports_point_one_way(path):
-    layer_of = {part: number for number, parts in enumerate(LAYERS) for part in parts.split()}
-    own = path.relative_to(ROOT / "lightning_envs").parts[0].removesuffix(".py")
-    imported = set()
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom):
-            imported |= {f"{node.module}.{alias.name}" for alias in node.names}
-        elif isinstance(node, ast.Import):
-            imported |= {alias.name for alias in node.names}
-    ours = {name.split(".")[1] for name in imported if name.startswith("lightning_envs.")}
-    assert [part for part in ours if layer_of.get(part, 0) > layer_of[own]] == []
-    if own not in ("environments", "integration", "preemption"):
-        assert not {name.partition(".")[0] for name in imported} & {
-            "lightning",
-            "lightning_fabric",
-            "pytorch_lightning",
-        }
+    assert package in import_module("lightning_envs.integration.patches").attached

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_envs import LaunchError, current
-from lightning_envs.deadline import Deadline, timeout_seconds
-from lightning_envs.detection import READERS, detect
-from lightning_envs.launch import Launch
+from lightning_envs.core.deadline import Deadline, timeout_seconds
+from lightning_envs.core.launch import Launch
 from lightning_envs.launchers import lightning, lsf
-from lightning_envs.meeting import route
+from lightning_envs.launchers.detection import READERS, detect
+from lightning_envs.rendezvous import route
 from tests.unit.environs import BAGUA, LSF, bagua, batch, enter, hydra, openmpi, preset, srun, torchrun, without
 
 ALONE = (None, 0, 1, 0, 1)
@@ -145,7 +145,7 @@ def slurm_route(**more):
 
 def test_slurm_meets_on_the_first_node_of_the_step_not_of_the_job():
     assert slurm_route().hosts == ("gpu08",)
-    assert [slurm_route(rank=rank).keeps_signpost for rank in range(4)] == [True, False, False, False]
+    assert [slurm_route(rank=rank).hosts_bootstrap for rank in range(4)] == [True, False, False, False]
 
 
 def test_slurm_uses_the_users_address_and_port():

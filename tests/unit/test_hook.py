@@ -62,7 +62,7 @@ def test_off_leaves_lightning_untouched(python):
     enter(openmpi(LIGHTNING_ENVS="off"))
     source = """
 import sys, pytorch_lightning as pl
-print(pl.utilities.rank_zero_only.rank, "lightning_envs.detection" in sys.modules)
+print(pl.utilities.rank_zero_only.rank, "lightning_envs.launchers.detection" in sys.modules)
 """
     assert python(source).stdout.split() == ["0", "False"]
 

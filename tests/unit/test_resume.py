@@ -23,8 +23,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lightning_envs
 from lightning_envs import LaunchError
-from lightning_envs.log import log
-from lightning_envs.preemption import fit
+from lightning_envs.core.log import log
+from lightning_envs.integration import fit
 from tests.conftest import forget_everything
 from tests.unit.environs import batch, enter
 

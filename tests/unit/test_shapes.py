@@ -9,8 +9,10 @@ from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities import rank_zero_only
 
 import lightning_envs
-from lightning_envs import LaunchError, gpus, shape
-from lightning_envs.detection import detect
+from lightning_envs import LaunchError
+from lightning_envs.core import gpus
+from lightning_envs.integration import shape
+from lightning_envs.launchers.detection import detect
 from tests.unit.environs import batch, enter, hydra, openmpi, preset, srun, torchrun
 
 

@@ -1,0 +1,137 @@
+"""Join the launch, run an all-reduce, and gather what each rank knows."""
+
+import contextlib
+import os
+import platform
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import lightning_envs
+from lightning_envs.api import process_group
+from lightning_envs.cli.doctor import findings
+from lightning_envs.core import gpus
+from lightning_envs.core.deadline import Deadline
+from lightning_envs.core.errors import LaunchError
+from lightning_envs.integration import hook
+from lightning_envs.launchers import detection
+from lightning_envs.rendezvous import addresses, roll_call
+from lightning_envs.rendezvous.exchange import Post
+
+# Named one by one: others with the same prefixes hold credentials.
+_SHOWN_VARIABLES = (
+    *("LIGHTNING_ENVS", "LIGHTNING_ENVS_TIMEOUT", "TORCH_DEVICE_BACKEND_AUTOLOAD"),
+    *("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"),
+    *("NODE_RANK", "GROUP_RANK", "PET_NNODES", "TORCHELASTIC_RESTART_COUNT", "BAGUA_SERVICE_PORT"),
+    *("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_NTASKS", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"),
+    *("SLURM_STEP_TASKS_PER_NODE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"),
+    *gpus.VISIBILITY_VARIABLES,
+)
+
+
+def shown_variables() -> dict[str, str]:
+    return {name: os.environ[name] for name in _SHOWN_VARIABLES if name in os.environ}
+
+
+def examine(seconds: float) -> dict[str, Any] | None:
+    """Return the report on rank 0, and None on the others."""
+    variables = shown_variables()
+    launch = roll_call.detect_for_all(detection.current)
+    reason = findings.why_chosen(launch, os.environ)
+    # A check is no run, and should leave no trace of one.
+    os.environ["LIGHTNING_ENVS_RUN_ID"] = "doctor"
+    with roll_call.telling_the_others(launch):
+        rendezvous = roll_call.meet(launch, Deadline(seconds))
+        with _naming_the_host("forming the process group"):
+            launch = process_group.join(launch, None, Deadline(seconds), timedelta(seconds=seconds))
+    backend = str(dist.get_backend())
+    with _naming_the_host("the all-reduce"):
+        milliseconds = _all_reduce(backend)
+    ranks: list[dict[str, Any]] = []
+
+    def keep(posts: list[Post]) -> list[None]:
+        ranks.extend({"rank": post.rank, "host": post.host, **post.data} for post in posts)
+        return [None] * len(posts)
+
+    own = {"local_rank": launch.local_rank, "node_rank": launch.node_rank, **_describe_process(backend)}
+    rendezvous.ask("the doctor's report", own, keep, Deadline(seconds))
+    if launch.rank != 0:
+        return None
+    return {
+        "ok": True,
+        "launcher": launch.launcher,
+        "reason": reason,
+        "world_size": launch.world_size,
+        "num_nodes": launch.num_nodes,
+        "address": launch.main_address,
+        "port": launch.main_port,
+        "address_source": rendezvous.route.source,
+        "backend": backend,
+        "all_reduce_ms": round(milliseconds, 3),
+        "versions": ranks[0]["versions"],
+        "variables": variables,
+        "ranks": ranks,
+        "warnings": findings.warnings(ranks),
+        "trainer": findings.trainer_arguments(launch, ranks[0]["visible_gpus"]),
+    }
+
+
+@contextlib.contextmanager
+def _naming_the_host(what: str) -> Iterator[None]:
+    try:
+        yield
+    except LaunchError:
+        raise
+    except (RuntimeError, ValueError) as error:
+        raise LaunchError(
+            f"The ranks met, but {what} failed: {str(error).strip().splitlines()[0]}\n"
+            "Gloo and NCCL use random ports between all hosts. Check the firewall, or name the interface in "
+            "GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME."
+        ) from error
+
+
+def _all_reduce(backend: str) -> float:
+    """Return the milliseconds that one took, after the barrier that made the connections."""
+    value = torch.tensor([dist.get_rank() + 1], device="cuda" if backend == "nccl" else "cpu")
+    start = time.perf_counter()
+    dist.all_reduce(value)
+    total = int(value.item())
+    elapsed = time.perf_counter() - start
+    if total != (expected := sum(range(dist.get_world_size() + 1))):
+        raise LaunchError(f"The all-reduce gave {total}, not {expected}.")
+    return elapsed * 1000
+
+
+def _describe_process(backend: str) -> dict[str, Any]:
+    versions = {"python": platform.python_version(), "lightning-envs": lightning_envs.__version__}
+    for package in ("torch", "pytorch-lightning", "lightning"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    gpu = None
+    if backend == "nccl":
+        index = torch.cuda.current_device()
+        gpu = f"cuda:{index} {torch.cuda.get_device_name(index)}"
+    return {
+        "cpus": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "host_cpus": os.cpu_count(),
+        "cores": _bound_cores(),
+        "gpu": gpu,
+        "visible_gpus": torch.cuda.device_count(),
+        "versions": versions,
+        "name_is_loopback": addresses.own_name_is_loopback(),
+        "hook_loaded": hook.is_installed(),
+    }
+
+
+def _bound_cores() -> int | None:
+    """Two hardware threads of one core are still one core."""
+    with contextlib.suppress(OSError, AttributeError):
+        topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        return len({Path(topology.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
+    return None

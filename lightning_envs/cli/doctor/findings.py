@@ -1,0 +1,83 @@
+"""What the facts of an examination mean."""
+
+import contextlib
+from typing import Any
+
+from lightning_envs.core import variables
+from lightning_envs.core.errors import LaunchError
+from lightning_envs.core.launch import Launch
+from lightning_envs.core.variables import Environ
+from lightning_envs.integration import shape
+from lightning_envs.launchers import detection, slurm
+from lightning_envs.launchers.hostlist import compress_hosts
+from lightning_envs.rendezvous.exchange import name_ranks
+
+_EVIDENCE = {
+    "bagua": "BAGUA_SERVICE_PORT and Bagua's other variables are set",
+    "torchelastic": "TORCHELASTIC_RUN_ID is set",
+    "openmpi": "OMPI_COMM_WORLD_RANK is set",
+    "mpich": "MPI_LOCALRANKID is set",
+    "slurm": "SLURM_STEP_NUM_TASKS marks a step of srun",
+    "preset": "RANK and WORLD_SIZE are set",
+    "lightning": "NODE_RANK is set, so the Trainer is left to Lightning",
+    "lsf": "jsrun's variables are set, so the Trainer is left to Lightning",
+}
+
+
+def why_chosen(launch: Launch, environ: Environ) -> str:
+    mode = detection.mode(environ)
+    if mode not in ("auto", "off"):
+        return f"LIGHTNING_ENVS={mode}"
+    if launch.launcher is None:
+        if variables.text(environ, "SLURM_JOB_ID") and slurm.is_escaped(environ):
+            return 'Slurm is ignored, since the job is named "interactive" or SLURM_NTASKS is unset'
+        return "no launcher's variables are set"
+    if launch.launcher == "slurm" and launch.hostlist is None:
+        return "this is a batch script or a terminal, which is one task; put `srun` before the command for more"
+    outer = []
+    for name in ("openmpi", "mpich", "slurm"):
+        with contextlib.suppress(LaunchError):
+            if name != launch.launcher and detection.READERS[name](environ):
+                outer.append(name)
+    return _EVIDENCE[launch.launcher] + (f", and it runs inside {' and '.join(outer)}" if outer else "")
+
+
+def warnings(ranks: list[dict[str, Any]]) -> list[str]:
+    found = []
+    if bound := [
+        rank["rank"] for rank in ranks if 1 in (rank["cpus"], rank["cores"]) and rank["cpus"] < rank["host_cpus"]
+    ]:
+        found.append(
+            f"Bound to one core, which DataLoader workers will share: {name_ranks(bound)}. "
+            "Use `srun --cpus-per-task=N` or `mpirun --bind-to none`."
+        )
+    for package in sorted({package for rank in ranks for package in rank["versions"]}):
+        hosts: dict[str, list[str]] = {}
+        for rank in ranks:
+            hosts.setdefault(rank["versions"].get(package, "none"), []).append(rank["host"])
+        if len(hosts) > 1:
+            where = "; ".join(f"{version} on {compress_hosts(names)}" for version, names in hosts.items())
+            found.append(f"The versions of {package} differ: {where}.")
+    looped = [rank["host"] for rank in ranks if rank["name_is_loopback"]]
+    if looped and len({rank["host"] for rank in ranks}) > 1:
+        found.append(
+            f"On {compress_hosts(looped)}, the host's own name means loopback or does not resolve. lightning_envs "
+            "works around it, but other programs may not: correct /etc/hosts."
+        )
+    if unhooked := [rank["host"] for rank in ranks if not rank["hook_loaded"]]:
+        found.append(
+            f"The hook did not load on {compress_hosts(unhooked)}, so a Trainer there is stock Lightning. Unset "
+            "LIGHTNING_ENVS=off and TORCH_DEVICE_BACKEND_AUTOLOAD=0, or call lightning_envs.install()."
+        )
+    return found
+
+
+def trainer_arguments(launch: Launch, visible_gpus: int) -> dict[str, object]:
+    """What a bare `Trainer()` comes to under this launch."""
+    plan = shape.decide(launch, shape.Request(visible=visible_gpus or 1))
+    arguments: dict[str, object] = {"accelerator": "gpu" if visible_gpus else "cpu"}
+    # On uneven nodes no one number is right.
+    arguments["devices"] = plan.devices if launch.even else "auto"
+    arguments["num_nodes"] = plan.num_nodes
+    arguments["strategy"] = "ddp" if launch.world_size * plan.siblings > 1 else "auto"
+    return arguments

@@ -1,0 +1,1 @@
+"""Records, errors, settings and small helpers. Standard library only."""

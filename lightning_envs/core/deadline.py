@@ -1,0 +1,90 @@
+"""Every wait has a deadline, kept on the monotonic clock."""
+
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from lightning_envs.core import variables
+from lightning_envs.core.errors import LaunchError
+
+T = TypeVar("T")
+
+DEFAULT_SECONDS = 1800.0
+# torch counts a store's timeout in 32-bit milliseconds, which overflow after 24 days.
+LONGEST_SECONDS = 20 * 24 * 3600.0
+
+
+def timeout_seconds(given: float | None = None, default: float = DEFAULT_SECONDS) -> float:
+    """Choose between a `timeout=` argument, LIGHTNING_ENVS_TIMEOUT and the default, in that order."""
+    if given is not None:
+        if isinstance(given, bool) or not isinstance(given, int | float) or not 0 <= given < math.inf:
+            raise LaunchError(f"timeout={given!r} is not valid. It must be a number of seconds, such as 600.")
+        return min(given, LONGEST_SECONDS)
+    try:
+        seconds = float(variables.text(os.environ, "LIGHTNING_ENVS_TIMEOUT") or default)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise variables.invalid(os.environ, "LIGHTNING_ENVS_TIMEOUT", "a positive number of seconds, such as 600")
+    return min(seconds, LONGEST_SECONDS)
+
+
+class Deadline:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._start = time.monotonic()
+
+    @classmethod
+    def start(cls, timeout: float | None = None, default: float = DEFAULT_SECONDS) -> "Deadline":
+        return cls(timeout_seconds(timeout, default))
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._start
+
+    @property
+    def left(self) -> float:
+        return max(0.0, self.seconds - self.elapsed)
+
+    @property
+    def passed(self) -> bool:
+        return self.left == 0
+
+    def pause(self, longest: float) -> None:
+        """Sleep between two polls: briefly while the wait is young, and never past the deadline."""
+        time.sleep(min(max(0.0005, self.elapsed / 20), longest, self.left))
+
+
+class Background(Generic[T]):
+    """Run a call that may block inside C, so that the caller keeps its deadline and still hears signals."""
+
+    def __init__(self, call: Callable[[], T]) -> None:
+        self._call = call
+        self._error: BaseException | None = None
+        self._done = threading.Event()
+        threading.Thread(target=self._run, name="lightning-envs", daemon=True).start()
+
+    def _run(self) -> None:
+        try:
+            self._value = self._call()
+        except BaseException as error:
+            self._error = error
+        self._done.set()
+
+    def wait(self, seconds: float) -> bool:
+        """Tell whether the call ended within `seconds`."""
+        limit = Deadline(seconds)
+        # Python runs handlers on the main thread only, which sleeps on if another thread took the signal.
+        longest = 0.25 if threading.current_thread() is threading.main_thread() else seconds
+        while not self._done.wait(min(limit.left, longest)):
+            if limit.passed:
+                return False
+        return True
+
+    def result(self) -> T:
+        if self._error is not None:
+            raise self._error
+        return self._value

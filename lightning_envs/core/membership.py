@@ -1,0 +1,41 @@
+"""Remember the job that this process has joined.
+
+Joining exports variables, and Lightning deletes one again, so reading them afresh would give another answer.
+"""
+
+import multiprocessing
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_envs.core.launch import Launch
+
+
+@dataclass(frozen=True)
+class Membership:
+    launch: Launch
+    run_id: str | None
+    exported_port: str | None
+
+
+def _inherited() -> dict[str, Any]:
+    # multiprocessing hands this dict to forked and spawned children alike, such as DataLoader workers. Unlike a
+    # variable, it does not leak into other programs.
+    config: dict[str, Any] = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    return config
+
+
+def remember(launch: Launch, run_id: str | None) -> None:
+    """Call this once MASTER_PORT is exported. The memory holds for as long as that keeps its value."""
+    _inherited()[__name__] = Membership(launch, run_id, os.environ.get("MASTER_PORT"))
+
+
+def recall() -> Membership | None:
+    joined: Membership | None = _inherited().get(__name__)
+    if (
+        joined is not None
+        and joined.exported_port is not None
+        and joined.exported_port == os.environ.get("MASTER_PORT")
+    ):
+        return joined
+    return None

@@ -1,0 +1,148 @@
+"""One class for each launcher."""
+
+import contextlib
+import json
+import os
+import signal
+from types import ModuleType
+from typing import Any
+
+from lightning_envs.core import values, variables
+from lightning_envs.core.deadline import Deadline
+from lightning_envs.core.errors import LaunchError, LaunchTimeout
+from lightning_envs.integration import hook
+from lightning_envs.integration.base_environment import LaunchEnvironment
+from lightning_envs.launchers import bagua, detection, torchelastic
+from lightning_envs.rendezvous import anchor
+
+__all__ = [
+    "BaguaEnvironment",
+    "MPICHEnvironment",
+    "OpenMPIEnvironment",
+    "PresetEnvironment",
+    "SlurmNodelistEnvironment",
+    "TorchElasticAnchorEnvironment",
+]
+
+
+class SlurmNodelistEnvironment(LaunchEnvironment):
+    """The tasks of an `srun` step. Lightning takes it for a `SLURMEnvironment`.
+
+    Args:
+        auto_requeue: Save and requeue the job on `requeue_signal`, and resume when it starts again.
+        requeue_signal: The signal that warns of the job's end. The default is SIGUSR1.
+    """
+
+    _launcher = "slurm"
+
+    def __init__(self, auto_requeue: bool = True, requeue_signal: signal.Signals | None = None) -> None:
+        super().__init__()
+        self.auto_requeue = auto_requeue
+        self.requeue_signal = _requeue_signal(requeue_signal)
+
+    @staticmethod
+    def job_name() -> str | None:
+        return os.environ.get("SLURM_JOB_NAME")
+
+    @staticmethod
+    def job_id() -> int | None:
+        return variables.integer(os.environ, "SLURM_JOB_ID", highest=2**64)
+
+
+class OpenMPIEnvironment(LaunchEnvironment):
+    """The ranks of Open MPI's `mpirun`, without mpi4py."""
+
+    _launcher = "openmpi"
+
+
+class MPICHEnvironment(LaunchEnvironment):
+    """The ranks of Hydra, the `mpiexec` of MPICH and Intel MPI, without mpi4py."""
+
+    _launcher = "mpich"
+
+
+class TorchElasticAnchorEnvironment(LaunchEnvironment):
+    """The workers of `torchrun`, with a file anchor for a value that one node's workers share."""
+
+    _launcher = "torchelastic"
+
+    def create_anchor(self, value: object, name: str = "run") -> None:
+        """Leave `value`, which must be JSON, for this node's workers. Does nothing except on local rank 0."""
+        if self.local_rank() != 0:
+            return
+        if self._has_agent():
+            anchor.write(name, value)
+        else:
+            _anchors_of_lone_process[values.check_name(name)] = values.encode(name, value)
+
+    def read_anchor(self, name: str = "run", timeout: float | None = None) -> Any:
+        """Wait for the value that local rank 0 left in this attempt.
+
+        Raises:
+            LaunchTimeout: If there is none after `timeout` seconds, by default LIGHTNING_ENVS_TIMEOUT.
+        """
+        deadline = Deadline.start(timeout)
+        if self._has_agent():
+            return anchor.read(name, deadline)
+        if values.check_name(name) not in _anchors_of_lone_process:
+            raise LaunchTimeout(f"There is no anchor {name!r}, and no other worker to create it.\nCreate it first.")
+        return json.loads(_anchors_of_lone_process[name])
+
+    def _has_agent(self) -> bool:
+        launch = detection.current()
+        if launch.launcher is not None and torchelastic.is_worker(os.environ):
+            return True
+        if launch.world_size > 1:
+            raise LaunchError(
+                f"The file anchor needs torchrun, but the launcher is {launch.launcher}.\n"
+                "Use lightning_envs.share, which works under every launcher."
+            )
+        return False
+
+
+class BaguaEnvironment(LaunchEnvironment):
+    """The workers of Bagua's launchers. Training uses Lightning's strategies, not Bagua's algorithms."""
+
+    _launcher = "bagua"
+
+    @property
+    def service_port(self) -> int:
+        """The port of Bagua's autotune service."""
+        return bagua.service_port(os.environ)
+
+
+class PresetEnvironment(LaunchEnvironment):
+    """Processes given RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT by hand, by Kubeflow or by DeepSpeed."""
+
+    _launcher = "preset"
+
+
+_anchors_of_lone_process: dict[str, str] = {}
+
+
+def _requeue_signal(given: object) -> signal.Signals | None:
+    if given is None:
+        return getattr(signal, "SIGUSR1", None)
+    chosen = None
+    with contextlib.suppress(KeyError, ValueError):
+        if isinstance(given, str):
+            chosen = signal.Signals[f"SIG{given.strip().upper().removeprefix('SIG')}"]
+        elif isinstance(given, int):
+            chosen = signal.Signals(given)
+    if chosen is None or chosen.name in ("SIGKILL", "SIGSTOP", "SIGTERM"):
+        raise LaunchError(
+            f"requeue_signal={given!r} is not valid. It must be a signal that can be caught, such as signal.SIGUSR1, "
+            "and not SIGTERM, which `scancel` sends too."
+        )
+    return chosen
+
+
+def _register_with(fabric: ModuleType) -> None:
+    fabric.plugins.environments.ClusterEnvironment.register(LaunchEnvironment)
+    # Registered, not inherited: the stock constructor refuses launches that we accept.
+    fabric.plugins.environments.SLURMEnvironment.register(SlurmNodelistEnvironment)
+    fabric.plugins.environments.TorchElasticEnvironment.register(TorchElasticAnchorEnvironment)
+
+
+hook.when_fabric_loads(_register_with)
+hook.install()

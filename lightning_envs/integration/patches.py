@@ -1,0 +1,154 @@
+"""Attach the package to one of Lightning's packages. Each function here runs around one of Lightning's own."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+
+from lightning_envs.core.errors import LaunchError
+from lightning_envs.integration import hook, outside, private, shape
+from lightning_envs.launchers import detection
+
+if TYPE_CHECKING:
+    from lightning_envs.integration.planning import Arrangement
+
+# The modules that import our environments are imported inside the functions: this file may be loaded while
+# an environment's own import is waiting for Lightning's.
+
+_ATTRIBUTE = "_lightning_envs"
+attached: set[str] = set()
+_warned = False
+# Lightning asks for callbacks right after it has built the strategy, and passes no Trainer.
+latest: "Arrangement | None" = None
+
+
+def attach(package: str) -> None:
+    fabric = hook.FABRIC_PACKAGES[package.startswith("lightning.")]
+    if package in attached or (package != fabric and fabric not in attached):
+        return
+    try:
+        private.wrap_launching(
+            package,
+            choose_devices=_choose_devices,
+            finish_strategy=_finish_strategy,
+            start_children=_start_children,
+            set_up_environment=_set_up_environment,
+            sampler_arguments=_sampler_arguments,
+            form_group=_form_group,
+            guess_rank=_guess_rank,
+        )
+    except private.UnknownLightning as error:
+        warn_of_unknown_lightning(error)
+        return
+    attached.add(package)
+    if package == fabric:
+        # A broken launch is reported when a Trainer is built.
+        with contextlib.suppress(LaunchError):
+            if (launch := detection.current()) is not detection.NO_LAUNCHER and launch.launcher != "lsf":
+                private.set_early_rank(package, launch.rank)
+
+
+def warn_of_unknown_lightning(error: Exception) -> None:
+    global _warned
+    if not _warned:
+        _warned = True
+        warnings.warn(
+            f"lightning_envs does not know this release of Lightning ({error}), and left it as it is. "
+            "Upgrade lightning-envs, or set LIGHTNING_ENVS=off.",
+            stacklevel=2,
+        )
+
+
+def arrangement_of(strategy: Any) -> "Arrangement | None":
+    return getattr(strategy, _ATTRIBUTE, None)
+
+
+def _choose_devices(original: Callable[[Any], None], connector: Any) -> None:
+    global latest
+    latest = None
+    view = private.Connector(connector, original)
+    if not _is_nothing_to_do(view):
+        from lightning_envs.integration import planning
+
+        latest = planning.arrange(view)
+        setattr(connector, _ATTRIBUTE, latest)
+    original(connector)
+
+
+def _is_nothing_to_do(connector: private.Connector) -> bool:
+    """On a laptop, the rest of the package is never imported."""
+    if connector.environment is not None or outside.exists() or "SLURM_JOB_ID" in os.environ:
+        return False
+    try:
+        return detection.current() is detection.NO_LAUNCHER
+    except LaunchError:
+        return False
+
+
+def _finish_strategy(original: Callable[[Any], None], connector: Any) -> None:
+    if (arrangement := arrangement_of(connector)) is not None or arrangement_of(connector.strategy) is not None:
+        setattr(connector.strategy, _ATTRIBUTE, arrangement)
+    original(connector)
+    _check_shards(connector.strategy)
+
+
+def _start_children(original: Callable[[Any], None], launcher: Any) -> None:
+    from lightning_envs.integration import joining
+
+    with joining.starting_siblings(launcher.cluster_environment, launcher.num_processes, launcher.num_nodes):
+        original(launcher)
+
+
+def _set_up_environment(original: Callable[[Any], None], strategy: Any) -> None:
+    arrangement = arrangement_of(strategy)
+    is_parallel = hasattr(strategy, "cluster_environment")
+    if arrangement is None or not is_parallel or arrangement.request.strategy is shape.Strategy.SINGLE:
+        original(strategy)
+    else:
+        from lightning_envs.integration import joining
+        from lightning_envs.rendezvous import roll_call
+
+        with roll_call.telling_the_others(arrangement.environment._task()):
+            joining.correct_shape(strategy, arrangement)
+            original(strategy)
+            joining.agree_on_group(strategy, arrangement)
+    _check_shards(strategy)
+
+
+def _check_shards(strategy: Any) -> None:
+    # If it was never imported, nothing was handed out.
+    if sharding := sys.modules.get("lightning_envs.api.sharding"):
+        sharding.warn_if_outdated(getattr(strategy, "global_rank", 0), getattr(strategy, "world_size", 1))
+
+
+def _sampler_arguments(original: Callable[[Any], dict[str, Any]], strategy: Any) -> dict[str, Any]:
+    """Lightning counts nodes times devices, which loses samples on uneven nodes."""
+    if arrangement_of(strategy) is None:
+        return original(strategy)
+    return {**original(strategy), "num_replicas": strategy.world_size}
+
+
+def _form_group(original: Callable[..., None], cluster_environment: Any, *args: Any, **kwargs: Any) -> None:
+    from lightning_envs.integration import joining
+    from lightning_envs.integration.base_environment import LaunchEnvironment
+    from lightning_envs.rendezvous import group
+
+    if not isinstance(cluster_environment, LaunchEnvironment):
+        original(cluster_environment, *args, **kwargs)
+        joining.remember_foreign_group(cluster_environment)
+        return
+    if not dist.is_initialized() and not {"store", "init_method"} & kwargs.keys():
+        kwargs["store"] = group.fresh_store(cluster_environment._meet(), kwargs.get("timeout"))
+    original(cluster_environment, *args, **kwargs)
+
+
+def _guess_rank(original: Callable[[], int | None]) -> int | None:
+    """`seed_everything` asks too, and would fail on a bad value before the Trainer can explain it."""
+    try:
+        return original()
+    except ValueError:
+        return None

@@ -1,0 +1,112 @@
+"""The last checks before a process group forms, and the store that it forms on."""
+
+import itertools
+import json
+import os
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from lightning_envs.core import files, membership
+from lightning_envs.core.deadline import Deadline
+from lightning_envs.core.errors import LaunchError
+from lightning_envs.core.launch import Launch
+from lightning_envs.core.log import log
+from lightning_envs.rendezvous import addresses
+from lightning_envs.rendezvous.exchange import Post
+from lightning_envs.rendezvous.roll_call import Rendezvous
+
+_LONGEST_QUOTE = 300
+_announced: set[str] = set()
+_groups_formed = itertools.count()
+
+
+class Intent(NamedTuple):
+    """What one rank is about to do."""
+
+    # How many ranks this task becomes.
+    siblings: int = 1
+    # The GPU that NCCL will use.
+    gpu: str | None = None
+    # What must be the same on all ranks, from `summarise`, by what it is called in an error.
+    alike: dict[str, list[str]] | None = None
+    handles_preemption: bool = False
+
+
+def summarise(value: object) -> list[str]:
+    """A digest to compare, and a short text to show."""
+    text = value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+    return [files.digest(text), text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."]
+
+
+def agree(rendezvous: Rendezvous, intent: Intent, deadline: Deadline) -> bool:
+    """Raise on all ranks unless their intents fit together. Return whether all of them handle pre-emption."""
+    return bool(rendezvous.ask("the start of the process group", intent, _judge, deadline))
+
+
+def check_existing(launch: Launch) -> None:
+    """Lightning would use a group that the script made without looking at it."""
+    if dist.is_initialized() and (dist.get_rank(), dist.get_world_size()) != (launch.rank, launch.world_size):
+        raise LaunchError(
+            f"This process is rank {launch.rank} of {launch.world_size}, but it already has a process group as rank "
+            f"{dist.get_rank()} of {dist.get_world_size()}.\nRemove the script's own call of init_process_group."
+        )
+
+
+def fresh_store(rendezvous: Rendezvous, timeout: timedelta | None) -> dist.Store:
+    """torch uses the same keys for every group, and would read those of a destroyed one or a dead attempt."""
+    if timeout is not None:
+        rendezvous.client.store.set_timeout(timeout)
+    return dist.PrefixStore(
+        f"{rendezvous.client.prefix}{rendezvous.nonce}/{next(_groups_formed)}", rendezvous.client.store
+    )
+
+
+def enter(rendezvous: Rendezvous) -> None:
+    """Export the address, as Lightning would, and keep that from changing what we detect."""
+    launch = rendezvous.launch
+    if not dist.is_initialized():
+        os.environ.update(MASTER_ADDR=str(launch.main_address), MASTER_PORT=str(launch.main_port))
+    membership.remember(launch, rendezvous.run_id)
+
+
+def announce(rendezvous: Rendezvous) -> None:
+    launch = rendezvous.launch
+    if launch.rank == 0 and launch.launcher and rendezvous.nonce not in _announced:
+        _announced.add(rendezvous.nonce)
+        place = addresses.endpoint(launch.main_address or "", launch.main_port or 0)
+        log.info(
+            "%s, %d processes on %s nodes, main address %s", launch.launcher, launch.world_size, launch.num_nodes, place
+        )
+
+
+def _judge(posts: list[Post]) -> list[bool]:
+    intents = [Intent(*post.data) for post in posts]
+    owners: dict[tuple[str, str], int] = {}
+    for post, intent in zip(posts, intents, strict=True):
+        if intent.siblings != intents[0].siblings:
+            raise LaunchError(
+                f"The ranks disagree on the world size: {posts[0].host} would run {intents[0].siblings} processes and "
+                f"{post.host} {intent.siblings}.\n"
+                "Pass the same `devices` on every node, or start one task for each GPU."
+            )
+        if intent.gpu is not None and (owner := owners.setdefault((post.host, intent.gpu), post.rank)) != post.rank:
+            on_host = [other.gpu for other, p in zip(intents, posts, strict=True) if p.host == post.host]
+            raise LaunchError(
+                f"Ranks {owner} and {post.rank} would both use GPU {intent.gpu} on {post.host}, which NCCL does not "
+                f"allow: {len(on_host)} processes there have {len(set(on_host))} GPU(s).\n"
+                "Start one process for each GPU; under Slurm, use `--gpus-per-node` without `--gpu-bind`."
+            )
+        _check_alike(intents[0].alike or {}, intent.alike or {}, post.rank)
+    return [all(intent.handles_preemption for intent in intents)] * len(posts)
+
+
+def _check_alike(first: dict[str, list[str]], other: dict[str, list[str]], rank: int) -> None:
+    for what in first:
+        if what in other and first[what][0] != other[what][0]:
+            raise LaunchError(
+                f"These tasks look like a sweep, and were not merged into one job: their {what} differ.\n"
+                'Set LIGHTNING_ENVS=independent to run each alone, or pass strategy="ddp" to train them together.\n'
+                f"  rank 0: {first[what][1]}\n  rank {rank}: {other[what][1]}"
+            )

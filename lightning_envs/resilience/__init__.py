@@ -1,0 +1,1 @@
+"""Signals, the agreed stop and checkpoints. Knows torch, not Lightning."""

@@ -1,0 +1,69 @@
+"""Let all ranks stop at the same place after a signal to any of them, at no cost to the steps before.
+
+A rank cannot simply wait at its next boundary: another may have passed it, and wait in a collective. So a thread on
+each rank, once it hears of the signal, reports the last boundary that its rank passed and holds it at the next. All
+stop at the first boundary after the furthest report.
+"""
+
+import contextlib
+import threading
+import time
+
+from lightning_envs.core.deadline import Background, timeout_seconds
+from lightning_envs.core.errors import LaunchTimeout
+from lightning_envs.rendezvous.roll_call import Rendezvous
+from lightning_envs.rendezvous.store import StoreClient, Unreachable
+from lightning_envs.resilience import signals
+
+# Reported by a rank that has finished training.
+_NEVER = 2**62
+
+
+class Agreement:
+    def __init__(self, rendezvous: Rendezvous, name: str) -> None:
+        self._key = f"{rendezvous.nonce}/stop/{name}"
+        self._world_size = rendezvous.launch.world_size
+        self._lock = threading.Lock()
+        self._wake = threading.Event()
+        self._passed = 0
+        self._held = False
+        self._closed = False
+        self._watching = Background(lambda: self._watch(rendezvous.client))
+
+    def stops_at(self, boundary: int) -> bool:
+        """Call this at every boundary, with numbers that rise and mean the same on all ranks."""
+        with self._lock:
+            if not (self._held or signals.received):
+                self._passed = boundary
+                return False
+        self._wake.set()
+        if not self._watching.wait(seconds := timeout_seconds()):
+            raise LaunchTimeout(f"The ranks did not agree on where to stop within {seconds:g} s; one may have died.")
+        return boundary > self._watching.result()
+
+    def close(self) -> None:
+        self._closed = True
+        self._wake.set()
+        self._watching.wait(10)
+
+    def _watch(self, shared: StoreClient) -> int:
+        # If the store is gone, so is rank 0, and the next collective will say so.
+        with contextlib.suppress(RuntimeError, Unreachable):
+            client = shared.another()
+            # About a thousand requests a second at most, from all ranks together.
+            while not (self._closed or signals.received or client.peek(f"{self._key}/asked")):
+                self._wake.wait(max(0.1, self._world_size / 1000))
+            return self._decide(client)
+        return _NEVER
+
+    def _decide(self, client: StoreClient) -> int:
+        with self._lock:
+            self._held = True
+        client.enlist(f"{self._key}/passed", _NEVER if self._closed else self._passed)
+        if not self._closed:
+            client.put(f"{self._key}/asked", True)
+        if client.count(f"{self._key}/reports") == self._world_size:
+            client.put(f"{self._key}/furthest", max(client.enlisted(f"{self._key}/passed")))
+        while (furthest := client.peek(f"{self._key}/furthest")) is None and not self._closed:
+            time.sleep(max(0.005, self._world_size / 10_000))
+        return _NEVER if furthest is None else int(furthest)

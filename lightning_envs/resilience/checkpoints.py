@@ -1,0 +1,105 @@
+"""The checkpoints of one `fit` of one run, on any file system that Lightning can save to.
+
+Each save gets a new folder, and counts only once `latest.json` names it. So the previous one stays until then.
+"""
+
+import contextlib
+import io
+import json
+import os
+import posixpath
+import re
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import torch
+
+from lightning_envs.core import files
+from lightning_envs.core.errors import LaunchError
+
+FORMAT = 1
+_RECORD = "latest.json"
+_FIELDS = {
+    "save": str,
+    "global_step": int,
+    "fit_number": int,
+    "model": str,
+    "world_size": int,
+    "stage": str,
+    "retired": bool,
+    "loop": dict,
+}
+_SAVE = re.compile(r"step-[0-9]+-[0-9a-f]+")
+
+
+def run_folder(default_root_dir: str, run_id: str) -> str:
+    root = default_root_dir if "://" in default_root_dir else os.path.abspath(default_root_dir)
+    return posixpath.join(root, "requeue_checkpoints", run_id)
+
+
+class CheckpointDirectory:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._fs, self._path = fsspec.core.url_to_fs(folder)
+        self._is_local = "file" in self._fs.protocol
+
+    def checkpoint_path(self, save: str) -> str:
+        return posixpath.join(self.folder, save, "model.ckpt")
+
+    def latest(self) -> dict[str, Any] | None:
+        try:
+            content = self._fs.cat_file(f"{self._path}/{_RECORD}")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        path = f"{self.folder}/{_RECORD}"
+        record = files.parse_record(content, path, FORMAT, _FIELDS)
+        if not _SAVE.fullmatch(record["save"]):
+            raise LaunchError(f"{path} is damaged, and was left as it is.\nRemove it to start afresh.")
+        return record
+
+    def neighbours(self) -> list["CheckpointDirectory"]:
+        """The directories of the run's other fits."""
+        run = posixpath.dirname(self.folder)
+        records = self._fs.glob(f"{posixpath.dirname(self._path)}/*/{_RECORD}")
+        directories = (posixpath.join(run, posixpath.basename(posixpath.dirname(record))) for record in records)
+        return [CheckpointDirectory(folder) for folder in directories if folder != self.folder]
+
+    def commit(self, record: dict[str, Any]) -> None:
+        """Make a whole save the latest, and only then remove the others."""
+        if self._is_local:
+            for path in self._fs.find(f"{self._path}/{record['save']}"):
+                with open(path, "rb") as file:
+                    os.fsync(file.fileno())
+        self._write(record)
+        for path in self._fs.ls(self._path, detail=False):
+            name = posixpath.basename(path.rstrip("/"))
+            if name != record["save"] and _SAVE.fullmatch(name):
+                with contextlib.suppress(OSError):
+                    self._fs.rm(path, recursive=True)
+
+    def retire(self) -> None:
+        """Keep the checkpoint, but never resume from it."""
+        if (record := self.latest()) is not None and not record["retired"]:
+            self._write({**record, "retired": True})
+
+    def save_data_state(self, save: str, rank: int, state: object) -> None:
+        """Lightning's checkpoint has only rank 0's."""
+        self._fs.makedirs(f"{self._path}/{save}", exist_ok=True)
+        with self._fs.open(f"{self._path}/{save}/data-{rank}.pt", "wb") as file:
+            torch.save(state, file)
+
+    def load_data_state(self, save: str, rank: int) -> Any:
+        try:
+            content = self._fs.cat_file(f"{self._path}/{save}/data-{rank}.pt")
+        except FileNotFoundError:
+            return None
+        # This run wrote the file, and a dataset's state may be any object.
+        return torch.load(io.BytesIO(content), weights_only=False)
+
+    def _write(self, record: dict[str, Any]) -> None:
+        text = json.dumps({**record, "format": FORMAT}, indent=1)
+        if self._is_local:
+            files.write_atomically(Path(self._path, _RECORD), text, durable=True)
+        else:
+            self._fs.pipe_file(f"{self._path}/{_RECORD}", text.encode())
