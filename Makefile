@@ -43,6 +43,7 @@ lint: $(VENV)/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict lightning_envs
+	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.tools launchers
 	$(BIN)/python -m tests.benchmarks $(ROWS)

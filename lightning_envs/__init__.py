@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from lightning_envs.api.place import current as current
     from lightning_envs.api.process_group import init_process_group as init_process_group
     from lightning_envs.api.process_group import use_spawn as use_spawn
     from lightning_envs.api.sharding import rank_and_world_size as rank_and_world_size
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from lightning_envs.api.sharing import share as share
     from lightning_envs.core.errors import LaunchError as LaunchError
     from lightning_envs.core.errors import LaunchTimeout as LaunchTimeout
+    from lightning_envs.core.launch import Launch as Launch
     from lightning_envs.integration.environments import BaguaEnvironment as BaguaEnvironment
     from lightning_envs.integration.environments import MPICHEnvironment as MPICHEnvironment
     from lightning_envs.integration.environments import OpenMPIEnvironment as OpenMPIEnvironment
@@ -22,21 +24,23 @@ if TYPE_CHECKING:
     from lightning_envs.integration.environments import SlurmNodelistEnvironment as SlurmNodelistEnvironment
     from lightning_envs.integration.environments import TorchElasticAnchorEnvironment as TorchElasticAnchorEnvironment
     from lightning_envs.integration.hook import install as install
-    from lightning_envs.launchers.detection import current as current
+    from lightning_envs.launchers.base import Launcher as Launcher
     from lightning_envs.launchers.hostlist import expand_hostlist as expand_hostlist
 
 __version__ = "0.1.0"
 
 _MODULE_OF = {
     "BaguaEnvironment": "integration.environments",
+    "Launch": "core.launch",
     "LaunchError": "core.errors",
     "LaunchTimeout": "core.errors",
+    "Launcher": "launchers.base",
     "MPICHEnvironment": "integration.environments",
     "OpenMPIEnvironment": "integration.environments",
     "PresetEnvironment": "integration.environments",
     "SlurmNodelistEnvironment": "integration.environments",
     "TorchElasticAnchorEnvironment": "integration.environments",
-    "current": "launchers.detection",
+    "current": "api.place",
     "expand_hostlist": "launchers.hostlist",
     "init_process_group": "api.process_group",
     "install": "integration.hook",
@@ -54,7 +58,12 @@ __all__ = list(_MODULE_OF)
 def __getattr__(name: str) -> object:
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    value = getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    if _MODULE_OF[name] == "integration.environments":
+        from lightning_envs.integration import hook
+
+        hook.install_with_environments()
+    return value
 
 
 def __dir__() -> list[str]:

@@ -2,7 +2,8 @@
 
 import sys
 
-from lightning_envs.integration import base_environment, environments
+from lightning_envs.integration import base_environment, environments, hook
 from lightning_envs.integration.environments import *  # noqa: F403
 
+hook.install_with_environments()
 sys.modules[f"{__name__}.base"], sys.modules[f"{__name__}.classes"] = base_environment, environments

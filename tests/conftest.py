@@ -1,43 +1,36 @@
 import os
 import signal
-import sys
 
+import hypothesis
 import pytest
-from hypothesis import settings
 
+from lightning_envs import session
+from lightning_envs.core import settings
+from lightning_envs.runs import membership
 from tests.cluster import harness
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
-settings.load_profile("seeded")
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=200)
+hypothesis.settings.load_profile("seeded")
 
 
 def forget_everything():
-    """Make this process as new: the package keeps what it has learned for a process's whole life."""
+    """Make this process as new."""
     import multiprocessing
 
     import torch.distributed as dist
     from lightning_utilities.core.rank_zero import rank_zero_only
 
-    from lightning_envs.api import sharding
-    from lightning_envs.core import membership
-    from lightning_envs.integration import environments, fit, planning
-    from lightning_envs.launchers import detection
-    from lightning_envs.rendezvous import roll_call
-    from lightning_envs.resilience import signals
-    from lightning_envs.runs import handover, identity
-
     if dist.is_initialized():
         dist.destroy_process_group()
-    signals.disarm()
-    roll_call._unreported = None
+    old = session.session()
+    old.signals.disarm()
+    old.relay.drop()
+    old.finished.clear()
+    session._current = session.Session()
+    # The installed packages are the same, and take a while to scan.
+    session._current.plugins.entries = old.plugins.entries
     multiprocessing.current_process()._config.pop(membership.__name__, None)
-    os.environ.pop(handover.VARIABLE, None)
-    for state in (roll_call._rendezvous, handover._known, sharding._handed_out, environments._anchors_of_lone_process):
-        state.clear()
-    for state in (fit._fits, fit._finished, signals.received, signals.held_back):
-        state.clear()
-    for cached in (identity._own, planning._warn_once, handover._own_folder, detection._may_be_in_terminal_shell):
-        cached.cache_clear()
+    os.environ.pop(settings.SHARED, None)
     rank_zero_only.rank = 0
 
 
@@ -50,8 +43,7 @@ def _isolated(tmp_path, monkeypatch):
         del os.environ[name]
     monkeypatch.chdir(tmp_path)
     yield
-    if "torch" in sys.modules:
-        forget_everything()
+    forget_everything()
     for number, handler in handlers.items():
         signal.signal(number, handler)
     os.environ.clear()

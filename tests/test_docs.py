@@ -11,6 +11,12 @@ from tests.launches.test_training import require_torchrun_option
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = "".join(path.read_text() for path in ROOT.glob("examples/*.py"))
+# What each process must report, by the first phrase that its block has.
+WORLD_SIZES = {
+    "independent": (1, 1),
+    **dict.fromkeys(["--ntasks-per-node=2", "-n 4", "--nnodes=2 --nproc-per-node=2"], (4,) * 4),
+    **dict.fromkeys(["--standalone --nproc-per-node=2", "--nproc_per_node=2", "WORLD_SIZE=2"], (2, 2)),
+}
 
 
 def blocks(language, pages=PAGES):
@@ -49,8 +55,8 @@ def test_shell_blocks(cluster, block):
     if "doctor" in block:
         assert "This launch implies" in result.stdout
     else:
-        sizes = re.findall(r"of (\d) learned y = 3.00 x \+ 1.00", result.output)
-        assert sizes == (["1", "1"] if "independent" in block else [str(len(sizes))] * max(len(sizes), 2))
+        sizes = tuple(map(int, re.findall(r"of (\d) learned y = 3.00 x \+ 1.00", result.output)))
+        assert sizes == next(expected for phrase, expected in WORLD_SIZES.items() if phrase in block)
 
 
 @pytest.mark.slow

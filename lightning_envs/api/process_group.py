@@ -14,12 +14,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_envs.core import gpus, processes
+from lightning_envs.api import place
+from lightning_envs.core import program
 from lightning_envs.core.deadline import Deadline
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.launch import Launch
-from lightning_envs.launchers import detection
-from lightning_envs.rendezvous import group, roll_call
+from lightning_envs.rendezvous import gpus, group
+from lightning_envs.runs import membership
+from lightning_envs.session import session
 
 
 def init_process_group(
@@ -35,11 +37,11 @@ def init_process_group(
     """
     if seed is not None and (isinstance(seed, bool) or not isinstance(seed, int)):
         raise LaunchError(f"seed={seed!r} is not valid. It must be a whole number.")
-    launch = roll_call.detect_for_all(detection.current)
+    launch = place.launch_to_join()
     if dist.is_initialized():
         launch = _adopt(launch)
     else:
-        with roll_call.telling_the_others(launch):
+        with session().telling_the_others(launch):
             launch = join(launch, backend, Deadline.start(timeout))
     if quiet:
         _silence_print(launch.rank)
@@ -64,18 +66,19 @@ def join(
     backend = backend or ("nccl" if visible and dist.is_nccl_available() else "gloo")
     uses_nccl = "nccl" in backend.lower()
     if uses_nccl:
-        gpus.check_enough(launch, visible, os.environ)
-    rendezvous = roll_call.meet(launch, deadline)
+        gpus.check_enough(launch, visible, session().scheduler())
+    rendezvous = session().meet(launch, deadline)
     launch = rendezvous.launch
     device = None
     if visible:
         if uses_nccl:
-            gpus.check_enough(launch, visible, os.environ)
+            gpus.check_enough(launch, visible, session().scheduler())
         device = torch.device("cuda", gpus.device_index(launch, visible, rendezvous.place_among_sharers))
         torch.cuda.set_device(device)
     gpu = gpus.hardware_name(device.index) if device is not None and uses_nccl else None
     group.agree(rendezvous, group.Intent(gpu=gpu), deadline)
-    group.enter(rendezvous)
+    group.export_address(launch)
+    membership.remember(launch, rendezvous.run_id)
     _export(launch)
     dist.init_process_group(
         backend,
@@ -93,7 +96,7 @@ def join(
 def _adopt(launch: Launch) -> Launch:
     """Accept the group that is there already. Without a launcher, it is all that says who we are."""
     if launch.launcher is None and dist.get_world_size() > 1:
-        return Launch(None, dist.get_rank(), dist.get_world_size(), 0, None, node_rank=None, num_nodes=None, even=None)
+        return Launch(rank=dist.get_rank(), world_size=dist.get_world_size(), local_rank=0)
     group.check_existing(launch)
     return launch
 
@@ -109,7 +112,7 @@ def _export(launch: Launch) -> None:
 
 def _leave(pid: int) -> None:
     # Destroying an NCCL group can wait for ranks that a failure has left in a collective.
-    if os.getpid() == pid and dist.is_initialized() and not processes.failed():
+    if os.getpid() == pid and dist.is_initialized() and not program.failed():
         dist.destroy_process_group()
 
 

@@ -2,24 +2,22 @@
 
 import json
 import os
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, TypeVar, cast
 
+from lightning_envs.api import place
 from lightning_envs.core import values
 from lightning_envs.core.deadline import Deadline, timeout_seconds
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.launch import Launch
-from lightning_envs.launchers import detection
-from lightning_envs.runs import handover, identity, kept
+from lightning_envs.runs import kept
+from lightning_envs.session import session
 
 if TYPE_CHECKING:
     from lightning_envs.rendezvous.exchange import Post
-    from lightning_envs.rendezvous.roll_call import Rendezvous
 
 T = TypeVar("T")
-_making: list[str] = []
 
 
 def share(
@@ -45,7 +43,7 @@ def share(
     if not callable(make):
         raise LaunchError(f"share({name!r}, ...) needs a function that makes the value.\nWrite `lambda: ...`.")
     seconds = timeout_seconds(timeout)
-    launch = _launch()
+    launch, shared = place.launch_to_join(), session().shared
     key = f"{scope}/{name}"
 
     def produce(node_rank: int | None) -> str:
@@ -55,27 +53,18 @@ def share(
         node = node_rank if scope == "node" else None
         return made() if keep_in is None else kept.load_or_make(keep_in, run_id(), name, node, made)
 
-    if (text := handover.recall(key, launch)) is None:
+    if (text := shared.recall(key, launch)) is None:
         if launch.world_size == 1:
             text = produce(0)
         else:
             text = _share_among(launch, f"share({name!r}, scope={scope!r})", scope, produce, seconds)
-        handover.remember(key, text)
+        shared.remember(key, text, launch)
     return cast(T, json.loads(text))
 
 
 def run_id() -> str:
     """Return a short name, safe in a path, that is the same on all ranks and across restarts and requeues."""
-    if (value := identity.override()) is not None:
-        return value
-    launch = _launch()
-    if (value := handover.recall(handover.RUN_ID, launch)) is None:
-        value = handover.known_run_id(launch)
-        value = value or (
-            identity.of_lone_process() if launch.world_size == 1 else _meet(launch, Deadline.start()).run_id
-        )
-        handover.remember(handover.RUN_ID, value)
-    return value
+    return session().identity.named() or session().run_id(place.launch_to_join())
 
 
 def run_dir(root: str | os.PathLike[str]) -> Path:
@@ -83,49 +72,29 @@ def run_dir(root: str | os.PathLike[str]) -> Path:
     return kept.run_folder(root, run_id())
 
 
-def _launch() -> Launch:
-    try:
-        return detection.current()
-    except LaunchError:
-        from lightning_envs.rendezvous import roll_call
-
-        return roll_call.detect_for_all(detection.current)
-
-
-def _meet(launch: Launch, deadline: Deadline) -> "Rendezvous":
-    # Imported late: a lone process needs no torch.
-    from lightning_envs.rendezvous import roll_call
-
-    data = sys.modules.get("torch.utils.data")
-    if roll_call.held(launch) is None and data is not None and data.get_worker_info() is not None:
-        raise LaunchError("A DataLoader worker cannot meet the other ranks.\nMake this call before the workers start.")
-    return roll_call.meet(launch, deadline)
-
-
 def _share_among(launch: Launch, topic: str, scope: str, produce: Callable[[int | None], str], seconds: float) -> str:
-    from lightning_envs.rendezvous import roll_call
-
-    if _making:
+    shared = session().shared
+    if shared.making:
         raise LaunchError(
-            f"{topic} was called inside the `make` of {_making[0]}, which only one rank runs.\nCall it beforehand."
+            f"{topic} was called inside the `make` of {shared.making}, which only one rank runs.\nCall it beforehand."
         )
     deadline = Deadline(seconds)
-    rendezvous = _meet(launch, deadline)
-    place = rendezvous.launch
-    group = place.node_rank if scope == "node" else 0
+    rendezvous = session().meet(launch, deadline)
+    own = rendezvous.launch
+    group = own.node_rank if scope == "node" else 0
     offer: dict[str, object] = {"group": group}
     failure = None
-    if (place.local_rank if scope == "node" else place.rank) == 0:
-        _making.append(topic)
+    if (own.local_rank if scope == "node" else own.rank) == 0:
+        shared.making = topic
         try:
-            offer["value"] = produce(place.node_rank)
+            offer["value"] = produce(own.node_rank)
         except BaseException as error:
             failure = error
         finally:
-            _making.clear()
+            shared.making = None
     if failure is not None:
         offer["failure"] = f"{type(failure).__name__}: {failure}"[:2000]
-    with roll_call.telling_the_others(launch):
+    with session().telling_the_others(launch):
         try:
             answer = rendezvous.ask(topic, offer, _distribute, deadline)
         except LaunchError:

@@ -1,13 +1,12 @@
 """Every wait has a deadline, kept on the monotonic clock."""
 
 import math
-import os
 import threading
 import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from lightning_envs.core import variables
+from lightning_envs.core import settings
 from lightning_envs.core.errors import LaunchError
 
 T = TypeVar("T")
@@ -23,13 +22,7 @@ def timeout_seconds(given: float | None = None, default: float = DEFAULT_SECONDS
         if isinstance(given, bool) or not isinstance(given, int | float) or not 0 <= given < math.inf:
             raise LaunchError(f"timeout={given!r} is not valid. It must be a number of seconds, such as 600.")
         return min(given, LONGEST_SECONDS)
-    try:
-        seconds = float(variables.text(os.environ, "LIGHTNING_ENVS_TIMEOUT") or default)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds < math.inf:
-        raise variables.invalid(os.environ, "LIGHTNING_ENVS_TIMEOUT", "a positive number of seconds, such as 600")
-    return min(seconds, LONGEST_SECONDS)
+    return min(settings.timeout(default), LONGEST_SECONDS)
 
 
 class Deadline:

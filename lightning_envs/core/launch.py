@@ -1,50 +1,61 @@
 """The record of what the launcher said."""
 
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from lightning_envs.core.errors import LaunchError
 
 T = TypeVar("T")
 
 
-def _internal(default: T) -> T:
+def _detail(default: T) -> T:
     return field(default=default, repr=False, compare=False)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Launch:
-    """One process's place in its job. The first five fields are public; `None` means that the launcher did not say."""
+    """One process's place in its job. `None` means that the launcher did not say; the rendezvous works it out.
+
+    Attributes:
+        launcher: The name under which the launcher is registered. It is filled in for you.
+        local_world_size: The number of processes on this node.
+        main_address: The host of rank 0.
+        main_port: A port on which rank 0 may listen.
+        identity: The same on all ranks, and different from any launch that may run beside this one.
+    """
 
     launcher: str | None = None
-    rank: int = 0
-    world_size: int = 1
-    local_rank: int = 0
-    local_world_size: int | None = 1
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int | None = None
+    node_rank: int | None = _detail(None)
+    num_nodes: int | None = _detail(None)
+    main_address: str | None = _detail(None)
+    main_port: int | None = _detail(None)
+    identity: str = _detail("")
 
-    node_rank: int | None = _internal(0)
-    num_nodes: int | None = _internal(1)
+    # The rest is internal.
     # Whether all nodes run the same number of processes.
-    even: bool | None = _internal(True)
-    main_address: str | None = _internal(None)
-    main_port: int | None = _internal(None)
-    # The same on all ranks, and different from any launch that may run beside this one.
-    identity: str = _internal("")
+    even: bool | None = _detail(None)
     # The launch's nodes in Slurm's notation, and this node's name among them.
-    hostlist: str | None = _internal(None)
-    node_name: str | None = _internal(None)
-    # torchrun's agent, not rank 0, listens on the main port.
-    agent_store: bool = _internal(False)
+    hostlist: str | None = _detail(None)
+    node_name: str | None = _detail(None)
+    # The launcher's agent, not rank 0, listens on the main port.
+    agent_store: bool = _detail(False)
     # The launcher may have started one task for a whole node, to be multiplied by Lightning.
-    may_start_siblings: bool = _internal(False)
+    may_start_siblings: bool = _detail(False)
     # Lightning has started this job's processes, or some of them.
-    has_siblings: bool = _internal(False)
+    has_siblings: bool = _detail(False)
     # The Trainer gets no environment and no shape rules from us.
-    left_to_lightning: bool = _internal(False)
+    left_to_lightning: bool = _detail(False)
     # The rank is zero on the right process, but rank and size depend on a Trainer that is not built yet.
-    provisional: bool = _internal(False)
+    provisional: bool = _detail(False)
 
     def __post_init__(self) -> None:
+        if self.world_size in (1, self.local_world_size) and not self.left_to_lightning:
+            implied = {"local_world_size": self.world_size, "node_rank": 0, "num_nodes": 1, "even": True}
+            vars(self).update({name: value for name, value in implied.items() if getattr(self, name) is None})
         local_limit = self.world_size if self.local_world_size is None else self.local_world_size
         if not (
             0 <= self.rank < self.world_size
@@ -75,3 +86,9 @@ class Launch:
             has_siblings=True,
             left_to_lightning=False,
         )
+
+
+def alone(**details: Any) -> Launch:
+    return Launch(
+        rank=0, world_size=1, local_rank=0, local_world_size=1, node_rank=0, num_nodes=1, even=True, **details
+    )

@@ -1,9 +1,7 @@
-"""What kind of process this is, and which processes started it. Without /proc there are no ancestors."""
+"""The processes that started this one. Without /proc there are none."""
 
 import contextlib
 import os
-import sys
-import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,47 +53,3 @@ def lineage() -> Iterator[tuple[Process, Process]]:
     while (parent := child.parent).pid:
         yield child, parent
         child = parent
-
-
-def is_multiprocessing_child() -> bool:
-    module = sys.modules.get("multiprocessing.process")
-    if module is None:
-        return False
-    # A spawned child has no parent yet while it imports the main script.
-    return module.parent_process() is not None or getattr(module.current_process(), "_inheriting", False)
-
-
-def is_worker_of_a_server() -> bool:
-    """Tell a Ray or Dask worker or a notebook kernel, which only inherits the variables of its server's step.
-
-    Their own variables would not do: a launcher started from a notebook inherits them too.
-    """
-    ray = getattr(sys.modules.get("ray._private.worker"), "global_worker", None)
-    dask = getattr(sys.modules.get("distributed.worker"), "Worker", None)
-    kernel = getattr(sys.modules.get("ipykernel.kernelapp"), "IPKernelApp", None)
-    ray_worker_mode = 1
-    return bool(
-        getattr(ray, "mode", None) == ray_worker_mode
-        or getattr(dask, "_instances", None)
-        or (kernel is not None and kernel.initialized())
-    )
-
-
-def is_in_a_trial() -> bool:
-    """Tell whether Optuna is calling. Each task of such a search runs trials of its own."""
-    return "optuna" in sys.modules and any(
-        frame.f_globals.get("__name__", "").startswith("optuna.study.") for frame, _ in traceback.walk_stack(None)
-    )
-
-
-def failed() -> bool:
-    """Tell, at exit, whether an uncaught exception is ending the program."""
-    return getattr(sys, "last_value", None) is not None
-
-
-def command_line() -> list[str]:
-    """The script's name and arguments as they were typed, less what a launcher adds for each rank."""
-    words = sys.orig_argv[1:]
-    while words and words[0].startswith("-") and words[0] not in ("-c", "-m", "-"):
-        words = words[2 if words[0] in ("-W", "-X") else 1 :]
-    return [word for word in words if not word.startswith(("--local_rank=", "--local-rank="))]

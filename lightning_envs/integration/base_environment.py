@@ -8,8 +8,8 @@ from lightning_envs.core.deadline import DEFAULT_SECONDS, Deadline
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.launch import Launch
 from lightning_envs.integration import shape
-from lightning_envs.launchers import detection
-from lightning_envs.rendezvous import roll_call
+from lightning_envs.rendezvous.rendezvous import Rendezvous
+from lightning_envs.session import session
 
 if TYPE_CHECKING:
     from lightning_fabric.plugins.environments import ClusterEnvironment
@@ -36,7 +36,7 @@ class LaunchEnvironment(ClusterEnvironment):
     @classmethod
     def detect(cls) -> bool:
         """Tell whether this class's launcher is the innermost one."""
-        return detection.current().launcher == cls._launcher
+        return session().launch().launcher == cls._launcher
 
     @property
     def creates_processes_externally(self) -> bool:
@@ -73,14 +73,14 @@ class LaunchEnvironment(ClusterEnvironment):
             return place.node_rank
         # Ranks set by hand nearly always come in blocks. The rendezvous corrects this before it matters.
         size = place.local_world_size
-        if place.launcher == "preset" and size is not None and place.rank % size == place.local_rank:
+        if session().launchers.of(place)._ranks_by_hand and size is not None and place.rank % size == place.local_rank:
             return place.rank // size
         return self._meet().launch.node_rank or 0
 
     def validate_settings(self, num_devices: int, num_nodes: int) -> None:
         task = self._task()
         request = shape.Request(num_devices, num_nodes if num_nodes > 1 else None, shape.Strategy.DDP)
-        plan = shape.decide(task, request)
+        plan = shape.decide(task, session().launchers.of(task), request)
         unplanned = plan.siblings != self._siblings and plan.siblings > 1
         if task.world_size > 1 and (plan.num_nodes != num_nodes or unplanned):
             raise LaunchError(
@@ -94,8 +94,8 @@ class LaunchEnvironment(ClusterEnvironment):
 
     def _task(self) -> Launch:
         """The launcher's record, with what the rendezvous has added."""
-        launch = detection.requested()
-        rendezvous = roll_call.held(launch)
+        launch = session().requested_launch()
+        rendezvous = session().held(launch)
         return launch if rendezvous is None else rendezvous.launch
 
     def _place(self) -> Launch:
@@ -105,5 +105,5 @@ class LaunchEnvironment(ClusterEnvironment):
     def _deadline(self) -> Deadline:
         return Deadline.start(default=self._default_timeout)
 
-    def _meet(self) -> roll_call.Rendezvous:
-        return roll_call.meet(self._task(), self._deadline())
+    def _meet(self) -> Rendezvous:
+        return session().meet(self._task(), self._deadline())

@@ -4,16 +4,17 @@ import contextlib
 import json
 import os
 import signal
-from types import ModuleType
+import sys
 from typing import Any
 
-from lightning_envs.core import values, variables
+from lightning_envs.core import values
 from lightning_envs.core.deadline import Deadline
 from lightning_envs.core.errors import LaunchError, LaunchTimeout
-from lightning_envs.integration import hook
 from lightning_envs.integration.base_environment import LaunchEnvironment
-from lightning_envs.launchers import bagua, detection, torchelastic
+from lightning_envs.launchers import bagua, torchelastic
 from lightning_envs.rendezvous import anchor
+from lightning_envs.schedulers import slurm
+from lightning_envs.session import session
 
 __all__ = [
     "BaguaEnvironment",
@@ -46,7 +47,7 @@ class SlurmNodelistEnvironment(LaunchEnvironment):
 
     @staticmethod
     def job_id() -> int | None:
-        return variables.integer(os.environ, "SLURM_JOB_ID", highest=2**64)
+        return slurm.job_id(os.environ)
 
 
 class OpenMPIEnvironment(LaunchEnvironment):
@@ -73,7 +74,7 @@ class TorchElasticAnchorEnvironment(LaunchEnvironment):
         if self._has_agent():
             anchor.write(name, value)
         else:
-            _anchors_of_lone_process[values.check_name(name)] = values.encode(name, value)
+            session().anchors[values.check_name(name)] = values.encode(name, value)
 
     def read_anchor(self, name: str = "run", timeout: float | None = None) -> Any:
         """Wait for the value that local rank 0 left in this attempt.
@@ -84,12 +85,12 @@ class TorchElasticAnchorEnvironment(LaunchEnvironment):
         deadline = Deadline.start(timeout)
         if self._has_agent():
             return anchor.read(name, deadline)
-        if values.check_name(name) not in _anchors_of_lone_process:
+        if values.check_name(name) not in session().anchors:
             raise LaunchTimeout(f"There is no anchor {name!r}, and no other worker to create it.\nCreate it first.")
-        return json.loads(_anchors_of_lone_process[name])
+        return json.loads(session().anchors[name])
 
     def _has_agent(self) -> bool:
-        launch = detection.current()
+        launch = session().launch()
         if launch.launcher is not None and torchelastic.is_worker(os.environ):
             return True
         if launch.world_size > 1:
@@ -117,9 +118,6 @@ class PresetEnvironment(LaunchEnvironment):
     _launcher = "preset"
 
 
-_anchors_of_lone_process: dict[str, str] = {}
-
-
 def _requeue_signal(given: object) -> signal.Signals | None:
     if given is None:
         return getattr(signal, "SIGUSR1", None)
@@ -137,12 +135,16 @@ def _requeue_signal(given: object) -> signal.Signals | None:
     return chosen
 
 
-def _register_with(fabric: ModuleType) -> None:
-    fabric.plugins.environments.ClusterEnvironment.register(LaunchEnvironment)
-    # Registered, not inherited: the stock constructor refuses launches that we accept.
-    fabric.plugins.environments.SLURMEnvironment.register(SlurmNodelistEnvironment)
-    fabric.plugins.environments.TorchElasticEnvironment.register(TorchElasticAnchorEnvironment)
+def register() -> None:
+    """Make the classes known to those of Lightning's namespaces that are loaded."""
+    for package in ("lightning_fabric", "lightning.fabric"):
+        if (stock := sys.modules.get(f"{package}.plugins.environments")) is not None:
+            stock.ClusterEnvironment.register(LaunchEnvironment)
+            # Registered, not inherited: the stock constructor refuses launches that we accept.
+            stock.SLURMEnvironment.register(SlurmNodelistEnvironment)
+            stock.TorchElasticEnvironment.register(TorchElasticAnchorEnvironment)
 
 
-hook.when_fabric_loads(_register_with)
-hook.install()
+# Pickles then name the public path, which cannot move.
+for _name in __all__:
+    globals()[_name].__module__ = "lightning_envs"

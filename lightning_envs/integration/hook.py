@@ -12,15 +12,15 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-FABRIC_PACKAGES = ("lightning_fabric", "lightning.fabric")
-TRAINER_PACKAGES = ("pytorch_lightning", "lightning.pytorch")
+_FABRIC_PACKAGES = ("lightning_fabric", "lightning.fabric")
+_TRAINER_PACKAGES = ("pytorch_lightning", "lightning.pytorch")
 # Once its connector has loaded, so has everything else of the package that we touch.
 _PACKAGE_OF = {
-    **{f"{package}.connector": package for package in FABRIC_PACKAGES},
-    **{f"{package}.trainer.connectors.accelerator_connector": package for package in TRAINER_PACKAGES},
+    **{f"{package}.connector": package for package in _FABRIC_PACKAGES},
+    **{f"{package}.trainer.connectors.accelerator_connector": package for package in _TRAINER_PACKAGES},
 }
 # These call int() on the rank variables as they load.
-_RANK_READERS = (*(f"{package}.utilities.rank_zero" for package in FABRIC_PACKAGES), "torchmetrics.utilities.prints")
+_RANK_READERS = (*(f"{package}.utilities.rank_zero" for package in _FABRIC_PACKAGES), "torchmetrics.utilities.prints")
 
 _listeners: list[Callable[[str], None]] = []
 
@@ -45,8 +45,17 @@ def is_installed() -> bool:
     return _attach in _listeners
 
 
-def when_fabric_loads(call: Callable[[ModuleType], None]) -> None:
-    _listen(lambda package: call(sys.modules[package]) if package in FABRIC_PACKAGES else None)
+def install_with_environments() -> None:
+    """For a script that uses one of our classes: each of Lightning's namespaces must accept it, even if we are off."""
+    if _register not in _listeners:
+        _listen(_register)
+    install()
+
+
+def _register(package: str) -> None:
+    from lightning_envs.integration import environments
+
+    environments.register()
 
 
 def _attach(package: str) -> None:

@@ -9,17 +9,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_envs.core import fingerprint, gpus, membership, processes, variables
+from lightning_envs.core import fingerprint, program, settings, variables
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.launch import Launch
-from lightning_envs.integration import planning, private, shape
+from lightning_envs.integration import planning, shape
 from lightning_envs.integration.base_environment import LaunchEnvironment
-from lightning_envs.launchers import detection, lightning
-from lightning_envs.rendezvous import group, roll_call
-from lightning_envs.runs import handover
-
-# Under these, people start sweeps as well as jobs.
-_LAUNCHERS_OF_SWEEPS = ("slurm", "openmpi", "mpich")
+from lightning_envs.launchers import lightning, siblings
+from lightning_envs.rendezvous import gpus, group
+from lightning_envs.runs import membership
+from lightning_envs.session import session
 
 
 @contextlib.contextmanager
@@ -34,21 +32,23 @@ def starting_siblings(environment: Any, count: int, num_nodes: int) -> Iterator[
     os.environ["MASTER_PORT"] = str(parent.main_port)
     membership.remember(parent, run_id)
     # Lightning's own variables are enough for one node with no launcher, and then we add none.
-    needs_note = num_nodes > 1 or not parent.left_to_lightning or any(lightning.task_marks(os.environ))
-    if needs_note or "RANK" in os.environ:
-        os.environ[lightning.PARENT] = lightning.describe_parent(os.environ, parent)
+    marks = session().launchers.task_marks(os.environ)
+    if num_nodes > 1 or not parent.left_to_lightning or any(marks) or "RANK" in os.environ:
+        os.environ[settings.PARENT] = siblings.write(parent, marks)
     try:
         yield
     finally:
-        os.environ.pop(lightning.PARENT, None)
+        os.environ.pop(settings.PARENT, None)
 
 
 def correct_shape(strategy: Any, arrangement: planning.Arrangement) -> None:
     """Hold the rendezvous, and decide again now that the whole layout is known."""
     rendezvous = arrangement.environment._meet()
     launch, request = rendezvous.launch, arrangement.request
-    plan = shape.decide(launch, request)
-    private.correct_num_nodes(strategy, plan.num_nodes)
+    plan = shape.decide(launch, session().launchers.of(launch), request)
+    for owner in (strategy, strategy.launcher):
+        if hasattr(owner, "num_nodes"):
+            owner.num_nodes = plan.num_nodes
     if arrangement.sees_few_gpus:
         index = gpus.device_index(launch, request.visible, rendezvous.place_among_sharers)
         strategy.parallel_devices = [torch.device("cuda", index)] * len(strategy.parallel_devices)
@@ -59,17 +59,22 @@ def agree_on_group(strategy: Any, arrangement: planning.Arrangement) -> None:
     launch = rendezvous.launch
     group.check_existing(launch)
     alike = None
-    if arrangement.plan.inferred and launch.launcher in _LAUNCHERS_OF_SWEEPS:
+    if arrangement.plan.inferred and session().launchers.of(launch)._starts_sweeps:
         alike = {"numeric hyperparameters": group.summarise(fingerprint.numbers(getattr(strategy, "model", None)))}
         # Under Hydra, Lightning gives its children arguments of their own.
         if not launch.has_siblings or launch.local_rank == 0:
-            script, *arguments = processes.command_line() or [""]
+            script, *arguments = program.command_line() or [""]
             alike = {"command lines": group.summarise([os.path.basename(script), *arguments]), **alike}
-    gpu = gpus.hardware_name(strategy.root_device.index) if private.uses_nccl(strategy) else None
+    uses_nccl = strategy.root_device.type == "cuda" and "nccl" in (
+        getattr(strategy, "process_group_backend", None) or "nccl"
+    )
+    gpu = gpus.hardware_name(strategy.root_device.index) if uses_nccl else None
     intent = group.Intent(gpu=gpu, alike=alike, handles_preemption=arrangement.handles_preemption)
     arrangement.handles_preemption = group.agree(rendezvous, intent, arrangement.environment._deadline())
-    group.enter(rendezvous)
-    group.announce(rendezvous)
+    group.export_address(launch)
+    membership.remember(launch, rendezvous.run_id)
+    if launch.rank == 0 and launch.launcher and session().first_time(rendezvous.nonce):
+        group.announce(launch)
 
 
 def remember_foreign_group(environment: Any) -> None:
@@ -77,18 +82,18 @@ def remember_foreign_group(environment: Any) -> None:
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return
     with contextlib.suppress(LaunchError):
-        launch = detection.current()
+        launch = session().launch()
         rank, world_size = dist.get_rank(), dist.get_world_size()
         place = launch
         if launch.provisional or (launch.rank, launch.world_size) != (rank, world_size):
             place = lightning.stock_place(rank, world_size, environment.local_rank(), None, None)
         if place.left_to_lightning:
             address, port = variables.main_address(os.environ), variables.main_port(os.environ)
-            membership.remember(replace(place, main_address=address, main_port=port), handover.known_run_id(launch))
+            membership.remember(replace(place, main_address=address, main_port=port), session().known_run_id(launch))
 
 
 def _agree_on_siblings(environment: LaunchEnvironment, count: int) -> tuple[Launch, str]:
-    with roll_call.telling_the_others(environment._task()):
+    with session().telling_the_others(environment._task()):
         rendezvous = environment._meet()
         if count == 1:
             return rendezvous.launch, rendezvous.run_id

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import sys
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -10,8 +9,11 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from lightning_envs.core.errors import LaunchError
-from lightning_envs.integration import hook, outside, private, shape
-from lightning_envs.launchers import detection
+from lightning_envs.integration import shape
+from lightning_envs.integration.compat import launching, patching
+from lightning_envs.integration.compat.connector import Connector
+from lightning_envs.launchers.detection import NO_LAUNCHER
+from lightning_envs.session import session
 
 if TYPE_CHECKING:
     from lightning_envs.integration.planning import Arrangement
@@ -20,18 +22,14 @@ if TYPE_CHECKING:
 # an environment's own import is waiting for Lightning's.
 
 _ATTRIBUTE = "_lightning_envs"
-attached: set[str] = set()
-_warned = False
-# Lightning asks for callbacks right after it has built the strategy, and passes no Trainer.
-latest: "Arrangement | None" = None
 
 
 def attach(package: str) -> None:
-    fabric = hook.FABRIC_PACKAGES[package.startswith("lightning.")]
-    if package in attached or (package != fabric and fabric not in attached):
+    fabric = "lightning.fabric" if package.startswith("lightning.") else "lightning_fabric"
+    if is_attached(package) or (package != fabric and not is_attached(fabric)):
         return
     try:
-        private.wrap_launching(
+        launching.wrap_launching(
             package,
             choose_devices=_choose_devices,
             finish_strategy=_finish_strategy,
@@ -41,21 +39,29 @@ def attach(package: str) -> None:
             form_group=_form_group,
             guess_rank=_guess_rank,
         )
-    except private.UnknownLightning as error:
+    except patching.UnknownLightning as error:
         warn_of_unknown_lightning(error)
         return
-    attached.add(package)
-    if package == fabric:
-        # A broken launch is reported when a Trainer is built.
-        with contextlib.suppress(LaunchError):
-            if (launch := detection.current()) is not detection.NO_LAUNCHER and launch.launcher != "lsf":
-                private.set_early_rank(package, launch.rank)
+    if package == fabric and session().launchers.are_loaded():
+        _set_early_rank(package)
+    elif package == fabric:
+        launching.defer_early_rank(package, lambda: _set_early_rank(package))
+
+
+def _set_early_rank(package: str) -> None:
+    # A broken launch is reported when a Trainer is built.
+    with contextlib.suppress(LaunchError):
+        launch = session().launch()
+        if launch is not NO_LAUNCHER and session().launchers.of(launch)._corrects_early_rank:
+            launching.set_early_rank(package, launch.rank)
+
+
+def is_attached(package: str) -> bool:
+    return patching.is_wrapped(package, "launching")
 
 
 def warn_of_unknown_lightning(error: Exception) -> None:
-    global _warned
-    if not _warned:
-        _warned = True
+    if session().first_time("unknown Lightning"):
         warnings.warn(
             f"lightning_envs does not know this release of Lightning ({error}), and left it as it is. "
             "Upgrade lightning-envs, or set LIGHTNING_ENVS=off.",
@@ -68,23 +74,22 @@ def arrangement_of(strategy: Any) -> "Arrangement | None":
 
 
 def _choose_devices(original: Callable[[Any], None], connector: Any) -> None:
-    global latest
-    latest = None
-    view = private.Connector(connector, original)
+    session().latest_arrangement = None
+    view = Connector(connector, original)
     if not _is_nothing_to_do(view):
         from lightning_envs.integration import planning
 
-        latest = planning.arrange(view)
-        setattr(connector, _ATTRIBUTE, latest)
+        session().latest_arrangement = arrangement = planning.arrange(view)
+        setattr(connector, _ATTRIBUTE, arrangement)
     original(connector)
 
 
-def _is_nothing_to_do(connector: private.Connector) -> bool:
+def _is_nothing_to_do(connector: Connector) -> bool:
     """On a laptop, the rest of the package is never imported."""
-    if connector.environment is not None or outside.exists() or "SLURM_JOB_ID" in os.environ:
+    if connector.environment is not None or session().registered.entries() or session().launchers.hidden(os.environ):
         return False
     try:
-        return detection.current() is detection.NO_LAUNCHER
+        return session().launch() is NO_LAUNCHER
     except LaunchError:
         return False
 
@@ -110,9 +115,8 @@ def _set_up_environment(original: Callable[[Any], None], strategy: Any) -> None:
         original(strategy)
     else:
         from lightning_envs.integration import joining
-        from lightning_envs.rendezvous import roll_call
 
-        with roll_call.telling_the_others(arrangement.environment._task()):
+        with session().telling_the_others(arrangement.environment._task()):
             joining.correct_shape(strategy, arrangement)
             original(strategy)
             joining.agree_on_group(strategy, arrangement)
@@ -120,9 +124,17 @@ def _set_up_environment(original: Callable[[Any], None], strategy: Any) -> None:
 
 
 def _check_shards(strategy: Any) -> None:
-    # If it was never imported, nothing was handed out.
-    if sharding := sys.modules.get("lightning_envs.api.sharding"):
-        sharding.warn_if_outdated(getattr(strategy, "global_rank", 0), getattr(strategy, "world_size", 1))
+    if not session().handed_out:
+        return
+    rank, world_size = getattr(strategy, "global_rank", 0), getattr(strategy, "world_size", 1)
+    for old_rank, old_size in sorted(session().handed_out - {(rank, world_size)}):
+        warnings.warn(
+            f"lightning_envs told this process that it is rank {old_rank} of {old_size}, but the Trainer makes it "
+            f"rank {rank} of {world_size}: data divided by the old size is skipped or repeated. Call shard() or "
+            "rank_and_world_size() in the dataset's __iter__.",
+            stacklevel=2,
+        )
+    session().handed_out.clear()
 
 
 def _sampler_arguments(original: Callable[[Any], dict[str, Any]], strategy: Any) -> dict[str, Any]:

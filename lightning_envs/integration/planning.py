@@ -1,25 +1,23 @@
 """While a Trainer or Fabric is built: choose the environment, and fill in what the script left unsaid."""
 
-import functools
 import os
 import sys
-import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import torch.distributed as dist
 
-from lightning_envs.core import gpus, membership, processes
+from lightning_envs.core import plugins, processes, roles
 from lightning_envs.core.deadline import DEFAULT_SECONDS, timeout_seconds
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.launch import Launch
 from lightning_envs.core.log import log
-from lightning_envs.integration import environments, outside, shape
+from lightning_envs.integration import environments, shape
 from lightning_envs.integration.base_environment import LaunchEnvironment
-from lightning_envs.integration.private import Connector
-from lightning_envs.launchers import detection, slurm
-from lightning_envs.rendezvous import roll_call
-
-_CLASS_OF = {cls._launcher: cls for cls in (getattr(environments, name) for name in environments.__all__)}
+from lightning_envs.integration.compat.connector import Connector
+from lightning_envs.rendezvous import gpus
+from lightning_envs.runs import membership
+from lightning_envs.session import session
 
 
 @dataclass
@@ -39,24 +37,42 @@ def arrange(connector: Connector) -> Arrangement | None:
     passed = connector.environment
     if connector.uses_xla or not (passed is None or isinstance(passed, LaunchEnvironment)):
         return None
-    mode = roll_call.detect_for_all(detection.mode)
-    if passed is None and mode != "independent" and (found := outside.find(mode)) is not None:
-        connector.environment = found
+    if passed is None and (found := session().detect_for_all(session().registered.find)) is not None:
+        _, connector.environment = found
         return None
-    launch = roll_call.detect_for_all(detection.current if passed is None else detection.requested)
+    launch = session().detect_for_all(session().launch if passed is None else session().requested_launch)
     if launch.left_to_lightning and (passed is None or launch.launcher is not None):
         if passed is not None:
             connector.environment = None
         elif launch.launcher is None:
-            _mention_escape()
+            _mention_hidden_launchers()
         return None
-    environment = passed or _CLASS_OF.get(launch.launcher, LaunchEnvironment)()
-    with roll_call.telling_the_others(launch):
-        return _arrange(connector, environment)
+    environment = passed or _class_for(launch.launcher)()
+    is_foreign = not isinstance(environment, LaunchEnvironment)
+    with session().telling_the_others(launch):
+        arrangement = _arrange(connector, LaunchEnvironment() if is_foreign else environment)
+    if is_foreign:
+        # It gets the shape, and then speaks to Lightning for itself.
+        connector.environment = environment
+        return None
+    return arrangement
+
+
+def _class_for(launcher: str | None) -> Any:
+    installed = session().plugins
+    is_outside = session().launchers.is_outside(launcher or "")
+    for entry in installed.entries[plugins.ENVIRONMENTS]:
+        matches = entry.name.lower() == launcher and plugins.is_ours(entry) != is_outside
+        if matches and (cls := installed.load(entry, "ClusterEnvironment")) is not None:
+            return cls
+    # There is no metadata if the package is only on PYTHONPATH.
+    environments.register()
+    own = (getattr(environments, name) for name in environments.__all__)
+    return next((cls for cls in own if cls._launcher == launcher and not is_outside), LaunchEnvironment)
 
 
 def check_gpus(launch: Launch, request: shape.Request) -> None:
-    gpus.check_enough(launch, request.visible, os.environ)
+    gpus.check_enough(launch, request.visible, session().scheduler())
     if request.strategy is shape.Strategy.DEEPSPEED:
         raise LaunchError(
             f"This task sees {request.visible} of the GPUs for its node's {launch.local_world_size} tasks, and "
@@ -65,14 +81,16 @@ def check_gpus(launch: Launch, request: shape.Request) -> None:
 
 
 def _arrange(connector: Connector, environment: LaunchEnvironment) -> Arrangement | None:
+    launch = environment._task()
+    launcher = session().launchers.of(launch)
     request = shape.Request(
         connector.devices,
         connector.num_nodes,
         connector.strategy,
         names_environment=connector.environment is not None,
         visible=connector.accelerator.auto_device_count(),
-        in_helper=detection.is_helper(),
-        in_a_trial=processes.is_in_a_trial(),
+        in_helper=session().launchers.is_helper(launch),
+        in_a_trial=roles.is_in_a_trial(),
         under_submitit=_is_submitted_function(),
     )
     strategy_seconds = connector.timeout.total_seconds() if connector.timeout else 0
@@ -80,8 +98,7 @@ def _arrange(connector: Connector, environment: LaunchEnvironment) -> Arrangemen
     environment._siblings = 1
     timeout_seconds()  # A bad value is reported now, not at the first wait.
 
-    launch = environment._task()
-    plan = shape.decide(launch, request)
+    plan = shape.decide(launch, launcher, request)
     if launch.world_size == 1 and request.strategy is shape.Strategy.SPAWN:
         # The children get a pickled environment, and only Lightning's own learns their ranks.
         connector.environment = connector.stock_local_environment()
@@ -90,7 +107,7 @@ def _arrange(connector: Connector, environment: LaunchEnvironment) -> Arrangemen
         _explain_alone(launch)
     elif plan.devices is None or (launch.node_rank is None and launch.may_start_siblings):
         launch = environment._meet().launch
-        plan = shape.decide(launch, request)
+        plan = shape.decide(launch, launcher, request)
     environment._siblings = plan.siblings
     connector.environment = environment
     arrangement = Arrangement(environment, request, plan)
@@ -98,7 +115,7 @@ def _arrange(connector: Connector, environment: LaunchEnvironment) -> Arrangemen
         return arrangement
 
     devices = plan.devices or 1
-    connector.set_shape(devices, plan.num_nodes, distributed=True)
+    connector.set_shape(devices, plan.num_nodes)
     if connector.uses_gpus and plan.siblings == 1 and request.visible < devices and not connector.names_its_devices:
         # Gloo lets processes share a GPU.
         if connector.backend != "gloo":
@@ -121,22 +138,20 @@ def _is_submitted_function() -> bool:
 def _explain_alone(launch: Launch) -> None:
     trained_together = launch.has_siblings or membership.recall() is not None or dist.is_initialized()
     if launch.rank == 0 and not trained_together:
-        _warn_once(
+        session().warn_once(
             f"{launch.world_size} processes were launched, but each will train alone on one device. To train them as "
             'one job, pass strategy="ddp" and leave out `devices`. If they are separate runs, set '
             "LIGHTNING_ENVS=independent."
         )
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, stacklevel=1)
-
-
-def _mention_escape() -> None:
-    """`salloc` names its job "interactive" by itself, so the escape may be no one's wish."""
-    if os.environ.get("SLURM_PROCID") == "1" and slurm.is_escaped(os.environ) and not processes.is_worker_of_a_server():
-        log.warning(
-            'The tasks of this step will not be joined: the job is named "interactive", or SLURM_NTASKS is unset. '
-            "Set LIGHTNING_ENVS=slurm to train them as one job."
-        )
+def _mention_hidden_launchers() -> None:
+    """`salloc` names its job "interactive" by itself, so the hiding may be no one's wish."""
+    for name, reason in session().launchers.hidden(os.environ).items():
+        is_second_task = os.environ.get(session().launchers.all()[name]._rank_variable or "") == "1"
+        if is_second_task and not roles.is_worker_of_a_server():
+            log.warning(
+                "The tasks of this step will not be joined: %s. Set LIGHTNING_ENVS=%s to train them as one job.",
+                reason,
+                name,
+            )

@@ -6,6 +6,7 @@ from enum import Enum
 
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.launch import Launch
+from lightning_envs.launchers.base import Launcher
 
 
 class Strategy(Enum):
@@ -47,39 +48,24 @@ class Plan:
     inferred: bool = False
 
 
-_COMMANDS = {"slurm": "srun", "openmpi": "mpirun", "mpich": "mpiexec", "torchelastic": "torchrun", "bagua": "Bagua"}
-_NODES_OPTION = {
-    "slurm": "`srun --nodes={}`",
-    "torchelastic": "`torchrun --nnodes={}`",
-    "bagua": "`--nnodes={}`",
-}
-_TASKS_OPTION = {
-    "slurm": "`srun --ntasks-per-node={}`",
-    "openmpi": "`mpirun --map-by ppr:{}:node`",
-    "mpich": "`mpiexec -ppn {}`",
-    "torchelastic": "`torchrun --nproc-per-node={}`",
-    "bagua": "`--nproc_per_node={}`",
-}
-
-
-def decide(launch: Launch, request: Request) -> Plan:
+def decide(launch: Launch, launcher: Launcher, request: Request) -> Plan:
     """What the launch leaves unknown is given the benefit of the doubt, so decide again after the rendezvous."""
     if launch.world_size == 1:
-        return _one_task(launch, request)
+        return _one_task(launcher, request)
     if _stays_alone(request):
         return Plan(request.devices or request.visible, alone=True)
     if request.strategy is Strategy.SPAWN:
         raise LaunchError(
-            f"{_seen(launch)}, but the strategy (ddp_spawn, ddp_fork or ddp_notebook) would start more from each.\n"
-            'Use strategy="ddp", or launch a single task.'
+            f"{_seen(launch, launcher)}, but the strategy (ddp_spawn, ddp_fork or ddp_notebook) would start more "
+            'from each.\nUse strategy="ddp", or launch a single task.'
         )
     uneven = launch.even is False or launch.world_size % (launch.local_world_size or 1) != 0
     if uneven and request.strategy not in (None, Strategy.DDP):
         raise LaunchError(
-            f"{_seen(launch)}, unevenly, and {request.strategy.value} needs the same number on every node.\n"
-            f'Launch with {_tasks_option(launch, "N")}, or use strategy="ddp".'
+            f"{_seen(launch, launcher)}, unevenly, and {request.strategy.value} needs the same number on every "
+            f'node.\nLaunch with {launcher.tasks_option.format("N")}, or use strategy="ddp".'
         )
-    num_nodes = _num_nodes(launch, request)
+    num_nodes = _num_nodes(launch, launcher, request)
     count = request.devices or request.visible
     # The script's own numbers would have made one job of these tasks in stock Lightning too.
     inferred = request.strategy is None and (request.devices or 0) * (request.num_nodes or 1) != launch.world_size
@@ -93,19 +79,19 @@ def decide(launch: Launch, request: Request) -> Plan:
         undecided = launch.may_start_siblings and launch.local_world_size == 1 and launch.num_nodes is None
         if not undecided:
             raise LaunchError(
-                f"{_seen(launch)}, {launch.local_world_size} of them on this node, but the script has "
-                f"devices={request.devices}.\nRemove devices, or launch with {_tasks_option(launch, request.devices)}."
+                f"{_seen(launch, launcher)}, {launch.local_world_size} of them on this node, but the script "
+                f"has devices={request.devices}.\nRemove devices, or launch with "
+                f"{launcher.tasks_option.format(request.devices)}."
             )
     return Plan(launch.local_world_size or request.devices, num_nodes, inferred=inferred)
 
 
-def _one_task(launch: Launch, request: Request) -> Plan:
+def _one_task(launcher: Launcher, request: Request) -> Plan:
     if request.num_nodes is not None:
-        start = _NODES_OPTION.get(launch.launcher or "slurm", "one process on each of {} nodes")
-        hint = " A batch script or a shell is one task: put `srun` before the command." * (launch.launcher == "slurm")
+        option = launcher.nodes_option.format(request.num_nodes)
         raise LaunchError(
             f"This is the only process of its launch, but the script has num_nodes={request.num_nodes}.\n"
-            f"Remove num_nodes, or launch with {start.format(request.num_nodes)}.{hint}"
+            f"Remove num_nodes, or launch with {option}.{launcher._hint_for_one_task}"
         )
     count = request.devices or request.visible
     if request.strategy is Strategy.SINGLE:
@@ -123,15 +109,15 @@ def _stays_alone(request: Request) -> bool:
     return request.devices == 1 or (on_its_own and (request.devices or request.visible) == 1)
 
 
-def _num_nodes(launch: Launch, request: Request) -> int:
+def _num_nodes(launch: Launch, launcher: Launcher, request: Request) -> int:
     here = launch.local_world_size or request.devices or 1
     if request.num_nodes is None:
         return launch.num_nodes or math.ceil(launch.world_size / here)
     most = launch.world_size - (launch.local_world_size or 1) + 1
     if launch.num_nodes not in (None, request.num_nodes) or request.num_nodes > most:
-        option = _NODES_OPTION.get(launch.launcher or "", "{} nodes").format(request.num_nodes)
+        option = launcher.nodes_option.format(request.num_nodes)
         raise LaunchError(
-            f"{_seen(launch)}, but the script has num_nodes={request.num_nodes}.\n"
+            f"{_seen(launch, launcher)}, but the script has num_nodes={request.num_nodes}.\n"
             f"Remove num_nodes, or launch with {option}."
         )
     return request.num_nodes
@@ -145,12 +131,8 @@ def _check_can_start_siblings(request: Request, count: int) -> None:
         )
 
 
-def _seen(launch: Launch) -> str:
+def _seen(launch: Launch, launcher: Launcher) -> str:
     nodes = f" on {launch.num_nodes} node{'s' * (launch.num_nodes != 1)}" if launch.num_nodes else ""
-    if command := _COMMANDS.get(launch.launcher or ""):
-        return f"{command} started {launch.world_size} tasks{nodes}"
+    if not launcher._ranks_by_hand:
+        return f"{launcher.command or launch.launcher} started {launch.world_size} tasks{nodes}"
     return f"The launch has {launch.world_size} processes{nodes}"
-
-
-def _tasks_option(launch: Launch, count: object) -> str:
-    return _TASKS_OPTION.get(launch.launcher or "", "{} processes on each node").format(count)

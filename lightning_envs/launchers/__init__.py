@@ -1,1 +1,1 @@
-"""One reader for each launcher: a pure function that returns `None` for "not mine" and raises for "broken"."""
+"""One class for each launcher, which starts the processes. Standard library only."""

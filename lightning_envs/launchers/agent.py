@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import stat
 import tempfile
 from pathlib import Path
@@ -9,8 +10,8 @@ from pathlib import Path
 from lightning_envs.core import processes
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.processes import Process
-from lightning_envs.launchers import torchelastic
 
+ERROR_FILE = re.compile(r"(?P<attempt>.*attempt_[0-9]+)[/\\](?P<local_rank>[0-9]{1,9})[/\\]error\.json", re.DOTALL)
 # A relative --log-dir is relative to where the worker started, which the script may leave.
 _EARLY_FOLDERS = [Path(os.environ.get("PWD", "."))]
 with contextlib.suppress(OSError):
@@ -28,7 +29,7 @@ def worker_and_agent() -> tuple[Process, Process]:
 
 def attempt_folder() -> Path | None:
     """The folder that the agent empties before each start. With `--log-dir /dev/null` there is none."""
-    match = torchelastic.ERROR_FILE.fullmatch(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+    match = ERROR_FILE.fullmatch(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
     if match is None:
         return None
     folder = Path(match["attempt"])

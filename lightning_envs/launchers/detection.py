@@ -1,142 +1,177 @@
-"""The readers in order: the one answer for the Trainer, the early rank, the helpers and `doctor`."""
+"""Choose the innermost launcher: the one answer for the Trainer, the early rank, the helpers and `doctor`."""
 
-import functools
+import contextlib
+import itertools
 import os
-from collections.abc import Callable
-from importlib.metadata import entry_points
+from dataclasses import replace
+from importlib.metadata import EntryPoint
 
-from lightning_envs.core import membership, processes, variables
+from lightning_envs.core import plugins, processes, roles, settings, variables
 from lightning_envs.core.errors import LaunchError
-from lightning_envs.core.launch import Launch
+from lightning_envs.core.launch import Launch, alone
 from lightning_envs.core.variables import Environ
-from lightning_envs.launchers import bagua, lightning, lsf, mpich, openmpi, preset, slurm, torchelastic
+from lightning_envs.launchers import siblings
+from lightning_envs.launchers.base import Launcher
 
-ENVIRONMENTS_GROUP = "lightning_envs.environments"
-NO_LAUNCHER = Launch(left_to_lightning=True)
-INDEPENDENT = Launch()
-
-# Innermost first.
-READERS: dict[str, Callable[[Environ], Launch | None]] = {
-    "bagua": bagua.read,
-    "torchelastic": torchelastic.read,
-    "openmpi": openmpi.read,
-    "mpich": mpich.read,
-    "slurm": slurm.read,
-    "preset": preset.read,
-}
-_MODES = ("auto", "off", "independent")
+NO_LAUNCHER = alone(left_to_lightning=True)
+INDEPENDENT = alone()
 
 
-def mode(environ: Environ = os.environ) -> str:
-    """Return LIGHTNING_ENVS: one of the three modes, or a launcher's name."""
-    value = (variables.text(environ, "LIGHTNING_ENVS") or "auto").lower()
-    if value in _MODES or value in READERS or value in _registered_names():
-        return value
-    raise variables.invalid(
-        environ, "LIGHTNING_ENVS", f"one of {', '.join(dict.fromkeys([*_MODES, *READERS, *_registered_names()]))}"
-    )
+class Launchers:
+    def __init__(self, installed: plugins.Plugins) -> None:
+        self._installed = installed
+        self._by_name: dict[str, Launcher] = {}
+        self._entries: dict[str, EntryPoint] = {}
+        self._settled = False
 
+    def all(self) -> dict[str, Launcher]:
+        """By name, the deepest first."""
+        if not self._settled:
+            self._load()
+        return self._by_name
 
-def current() -> Launch:
-    """Describe this process's place in its job; with no launcher it is rank 0 of 1.
+    def are_loaded(self) -> bool:
+        """False while a plugin's import waits for Lightning's, or the other way round."""
+        self.all()
+        return self._settled
 
-    Raises:
-        LaunchError: If a launcher is present but its variables are broken or incomplete.
-    """
-    if (joined := membership.recall()) is not None:
-        return joined.launch
-    if processes.is_worker_of_a_server():
-        return NO_LAUNCHER
-    return detect(observed_environ())
+    def of(self, launch: Launch) -> Launcher:
+        return self.all().get(launch.launcher or "") or Launcher()
 
+    def is_outside(self, name: str) -> bool:
+        return name in self.all() and name in self._entries and not plugins.is_ours(self._entries[name])
 
-def requested() -> Launch:
-    """Like `current`, for a script that asks for one of our classes: that outweighs an escape from Slurm."""
-    launch = current()
-    if launch is NO_LAUNCHER and not processes.is_worker_of_a_server():
-        return slurm.read(observed_environ()) or launch
-    return launch
+    def mode(self, environ: Environ = os.environ) -> str:
+        environments = (entry.name.lower() for entry in self._installed.entries[plugins.ENVIRONMENTS])
+        return settings.mode(environ, {*self.all(), *environments})
 
+    def observed(self) -> Environ:
+        environ: Environ = os.environ
+        for launcher in self.all().values():
+            environ = launcher._observe(environ)
+        return environ
 
-def detect(environ: Environ) -> Launch:
-    """Choose the innermost launcher."""
-    chosen = mode(environ)
-    if (sibling := lightning.read_sibling(environ)) is not None:
-        return sibling
-    if chosen == "independent":
-        return INDEPENDENT
-    if chosen in READERS:
-        if (launch := READERS[chosen](environ)) is None:
+    def detect(self, environ: Environ) -> Launch:
+        chosen = self.mode(environ)
+        if settings.parent_note(environ) and (sibling := siblings.read(environ, self.task_marks(environ))):
+            return sibling
+        if chosen == "independent":
+            return INDEPENDENT
+        if chosen not in self.all():
+            return self._innermost(environ) or NO_LAUNCHER
+        if (launch := self.read(chosen, environ)) is None:
             raise LaunchError(
                 f"LIGHTNING_ENVS={chosen} was asked for, but {chosen} did not start this process.\n"
                 "Launch with it, or unset LIGHTNING_ENVS."
             )
         return launch
-    if (launch := bagua.read(environ) or torchelastic.read(environ) or lsf.read(environ)) is not None:
-        return launch
-    launch = openmpi.read(environ) or mpich.read(environ)
-    if launch is None and not slurm.is_escaped(environ):
-        launch = slurm.read(environ)
-    if _lightning_may_be_innermost(environ, launch) and (own := lightning.read(environ)) is not None:
-        return own
-    if launch is None or _is_unknown_inner_launcher(environ, launch):
-        return preset.read(environ) or NO_LAUNCHER
-    return launch
 
+    def hidden(self, environ: Environ) -> dict[str, str]:
+        """The launchers that the user has hidden from Lightning, and how."""
+        return {name: reason for name, launcher in self.all().items() if (reason := launcher._why_hidden(environ))}
 
-def observed_environ() -> Environ:
-    """The variables, corrected with what only I/O can tell."""
-    if mpich.must_ask_for_size(os.environ):
-        from lightning_envs.launchers import pmi
+    def read(self, name: str, environ: Environ) -> Launch | None:
+        """Ask one launcher. Where it names no address or port, the user's count."""
+        try:
+            launch = self.all()[name].read(environ)
+            if launch is None:
+                return None
+            _check_place(launch)
+        except LaunchError:
+            raise
+        except Exception as error:
+            self._blame(name, error)
+            return None
+        return replace(
+            launch,
+            launcher=name,
+            main_address=launch.main_address or variables.main_address(environ),
+            main_port=launch.main_port or variables.main_port(environ),
+        )
 
-        # Exported, so that no child of this rank introduces itself to Hydra again.
-        os.environ["PMI_SIZE"] = str(pmi.conversation().size)
-    if "SLURM_PTY_PORT" in os.environ and not _may_be_in_terminal_shell():
-        return {**os.environ, "SLURM_PTY_PORT": ""}
-    return os.environ
+    def task_marks(self, environ: Environ) -> list[str]:
+        return [mark for launcher in self.all().values() for mark in launcher._task_marks(environ)]
 
+    def variable_prefixes(self) -> tuple[str, ...]:
+        prefixes = ((each._variable_prefixes, f"{name.upper()}_") for name, each in self.all().items())
+        return tuple(prefix for given, default in prefixes for prefix in ([default] if given is None else given))
 
-def is_helper() -> bool:
-    """Tell a process that a rank's own program started, such as a pool worker: it has the rank's variables."""
-    # Elsewhere, RANK may be an export of the parent's, which its own start did not have.
-    by_rank = current().launcher == "preset"
+    def is_helper(self, launch: Launch) -> bool:
+        """Tell a process that a rank's own program started, such as a pool worker: it has the rank's variables."""
+        # Under other launchers, RANK may be an export of the parent's, which its own start did not have.
+        rank_variable = self.of(launch)._rank_variable if self.of(launch)._ranks_by_hand else None
 
-    def marks(environ: Environ) -> list[str | None]:
-        return [*lightning.task_marks(environ), environ.get(lightning.PARENT), environ.get("RANK") if by_rank else None]
+        def marks(environ: Environ) -> list[str | None]:
+            return [*self.task_marks(environ), settings.parent_note(environ), environ.get(rank_variable or "")]
 
-    own = marks(os.environ)
-    for _, parent in processes.lineage():
-        if marks(parent.environ) != own:
-            return False
-        # Shells and wrappers such as `conda run` do not load torch.
-        if processes.is_multiprocessing_child() or "libtorch" in parent.read("maps"):
-            return True
-    return False
-
-
-@functools.cache
-def _registered_names() -> list[str]:
-    return [entry.name.lower() for entry in entry_points(group=ENVIRONMENTS_GROUP)]
-
-
-def _lightning_may_be_innermost(environ: Environ, outer: Launch | None) -> bool:
-    """Beside a launcher of several tasks, NODE_RANK is a stale copy unless stock Lightning would run by it."""
-    if outer is None or outer.world_size == 1:
-        return True
-    stock_detects_slurm = "SLURM_NTASKS" in environ and environ.get("SLURM_JOB_NAME") not in ("bash", "interactive")
-    return outer.local_world_size == 1 and outer.even is not False and not stock_detects_slurm
-
-
-def _is_unknown_inner_launcher(environ: Environ, outer: Launch) -> bool:
-    if not all(variables.text(environ, name) for name in preset.COMPLETE_SET):
+        own = marks(os.environ)
+        for _, parent in processes.lineage():
+            if marks(parent.environ) != own:
+                return False
+            # Shells and wrappers such as `conda run` do not load torch.
+            if roles.is_multiprocessing_child() or "libtorch" in parent.read("maps"):
+                return True
         return False
-    return variables.integer(environ, "WORLD_SIZE", 1) != outer.world_size
+
+    def _innermost(self, environ: Environ) -> Launch | None:
+        found = None
+        for _, peers in itertools.groupby(self.all().items(), lambda pair: pair[1].depth):
+            claims = [
+                launch
+                for name, launcher in peers
+                if (found is None or (_may_hold_another(found) and launcher._overrules(environ, found)))
+                and not launcher._why_hidden(environ)
+                and (launch := self.read(name, environ)) is not None
+            ]
+            if len({(claim.rank, claim.world_size) for claim in claims}) > 1:
+                raise LaunchError(
+                    f"Launchers of the same depth disagree about this process: {' and '.join(map(str, claims))}.\n"
+                    f"Name the one that started it, as in LIGHTNING_ENVS={claims[0].launcher}."
+                )
+            found = claims[0] if claims else found
+        return found
+
+    def _load(self) -> None:
+        # Our own are found by their files as well: there may be no metadata, or that of an older editable install.
+        found = {name: cls() for name, cls in plugins.own_classes(__package__, Launcher).items()}
+        entries = self._installed.entries[plugins.LAUNCHERS]
+        # An outside launcher keeps its name if that becomes one of ours.
+        for entry in sorted(entries, key=plugins.is_ours, reverse=True):
+            if (launcher := self._installed.load(entry, "Launcher", _instantiate)) is not None:
+                found[entry.name.lower()], self._entries[entry.name.lower()] = launcher, entry
+        self._by_name = dict(sorted(found.items(), key=lambda pair: (-pair[1].depth, pair[0])))
+        self._settled = all(map(self._installed.is_settled, entries))
+
+    def _blame(self, name: str, error: Exception) -> None:
+        """A launcher that fails even without variables is broken. Otherwise the launch is its own, and is broken."""
+        claims_selectively = False
+        with contextlib.suppress(Exception):
+            claims_selectively = self.all()[name].read({}) is None
+        if claims_selectively or not self.is_outside(name):
+            raise LaunchError(
+                f"The launcher {name!r} could not read this process's variables: {error!r}.\n"
+                f"Do not unset or override them. If {name} did not start this process, unset them all."
+            ) from error
+        self._installed.discard(self._entries.pop(name), error)
+        self._settled = False
 
 
-@functools.cache
-def _may_be_in_terminal_shell() -> bool:
-    """SLURM_PTY_PORT also reaches the steps started from a terminal, and every task of `srun --pty python`."""
-    for task, parent in processes.lineage():
-        if parent.read("comm").strip() == "slurmstepd":
-            return task.has_terminal and task.pid != os.getpid()
-    return True
+def _may_hold_another(launch: Launch) -> bool:
+    """Only a task that may stand for a whole node starts launchers that leave no marks."""
+    return (launch.may_start_siblings or launch.world_size == 1) and not launch.left_to_lightning
+
+
+def _instantiate(cls: type[Launcher]) -> Launcher:
+    launcher = cls()
+    if not isinstance(launcher.depth, int):
+        raise TypeError(f"its depth is {launcher.depth!r}, not a whole number")
+    return launcher
+
+
+def _check_place(launch: object) -> None:
+    if not isinstance(launch, Launch):
+        raise TypeError(f"read() returned {launch!r:.100}, not a Launch")
+    if launch.main_address and not variables.is_host(launch.main_address):
+        raise ValueError(f"main_address={launch.main_address!r} is not one host name or IP address")
+    if launch.main_port is not None and launch.main_port not in range(1, 2**16):
+        raise ValueError(f"main_port={launch.main_port!r} is not a whole number from 1 to 65535")

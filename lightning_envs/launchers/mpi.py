@@ -10,18 +10,11 @@ def describe(environ: Environ, launcher: str, names: tuple[str, str, str, str], 
     variables.require(environ, names, f"The launcher is {launcher}", "Do not unset the launcher's variables.")
     rank, world_size = variables.index_and_count(environ, names[0], names[1])
     local_rank, local_size = variables.index_and_count(environ, names[2], names[3], world_size)
-    one_host = local_size == world_size
     return Launch(
-        launcher,
-        rank,
-        world_size,
-        local_rank,
-        local_size,
-        node_rank=0 if one_host else None,
-        num_nodes=1 if one_host else None,
-        even=True if one_host else None,
-        main_address=variables.main_address(environ),
-        main_port=variables.main_port(environ),
-        identity=f"{launcher}/{identity}",
+        rank=rank,
+        world_size=world_size,
+        local_rank=local_rank,
+        local_world_size=local_size,
+        identity=identity,
         may_start_siblings=True,
     )

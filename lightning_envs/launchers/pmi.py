@@ -2,13 +2,12 @@
 
 import atexit
 import contextlib
-import functools
 import os
 import select
 import socket
 import sys
 
-from lightning_envs.core import processes, variables
+from lightning_envs.core import program, variables
 from lightning_envs.core.deadline import Deadline
 from lightning_envs.core.errors import LaunchError, LaunchTimeout
 
@@ -23,6 +22,7 @@ class Conversation:
         self._pid = os.getpid()
         self._inherited = variables.integer(os.environ, "PMI_FD")
         self._interrupted = False
+        self._broadcasts = 0
         deadline = Deadline.start()
         try:
             if self._inherited is not None:
@@ -44,8 +44,10 @@ class Conversation:
         atexit.register(self._finalize)
         self.job_name = self._ask("get_my_kvsname", deadline)["kvsname"]
 
-    def broadcast(self, key: str, value: str | None, deadline: Deadline) -> str:
+    def broadcast(self, value: str | None, deadline: Deadline) -> str:
         """Return the `value` of the one rank that gave it. Every rank must take part."""
+        self._broadcasts += 1
+        key = f"lightning_envs_{self._broadcasts}"
         if value is not None:
             self._ask(f"put kvsname={self.job_name} key={key} value={value}", deadline)
         self._ask("barrier_in", deadline)
@@ -81,7 +83,7 @@ class Conversation:
 
     def _finalize(self) -> None:
         # Hydra kills the other ranks when one leaves without this, which is what a failure should do.
-        if os.getpid() != self._pid or self._interrupted or processes.failed():
+        if os.getpid() != self._pid or self._interrupted or program.failed():
             return
         with contextlib.suppress(OSError, LaunchError):
             if self._inherited is not None:
@@ -90,8 +92,3 @@ class Conversation:
                 if (mpi and mpi.Is_initialized()) or not os.path.sameopenfile(self._inherited, self._socket.fileno()):
                     return
             self._ask("finalize", Deadline(5))
-
-
-@functools.cache
-def conversation() -> Conversation:
-    return Conversation()

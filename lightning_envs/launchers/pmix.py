@@ -7,7 +7,7 @@ import re
 import socket
 from collections.abc import Iterator
 
-from lightning_envs.core import processes
+from lightning_envs.core import processes, program
 
 _STRING = 3
 _NAME_BYTES = 256
@@ -69,7 +69,7 @@ def _flag(query: "ctypes._NamedFuncPointer") -> bool:
 
 def _finalize(library: ctypes.CDLL, pid: int) -> None:
     # Finalizing waits for all ranks, so a failed rank leaves it out and mpirun ends the job.
-    if os.getpid() == pid and not processes.failed() and not _flag(library.MPI_Finalized):
+    if os.getpid() == pid and not program.failed() and not _flag(library.MPI_Finalized):
         library.MPI_Finalize()
 
 

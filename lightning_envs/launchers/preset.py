@@ -3,18 +3,32 @@
 from lightning_envs.core import variables
 from lightning_envs.core.launch import Launch
 from lightning_envs.core.variables import Environ
+from lightning_envs.launchers.base import Launcher
 
 COMPLETE_SET = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
-def read(environ: Environ) -> Launch | None:
-    """Describe this process, or return None if RANK is not set."""
-    if variables.text(environ, "RANK") is None:
-        return None
-    needed = COMPLETE_SET[:2] if variables.integer(environ, "WORLD_SIZE", 1) == 1 else COMPLETE_SET
-    seen = f"RANK={variables.integer(environ, 'RANK')} is set"
-    variables.require(environ, needed, seen, "Set them on every process, or unset RANK to run alone.")
-    return describe(environ)
+class Preset(Launcher):
+    depth = 1
+    shown_variables = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LOCAL_SIZE", "GROUP_RANK", "PET_NNODES")
+    _evidence = "RANK and WORLD_SIZE are set"
+    _rank_variable = "RANK"
+    _task_variables = _variable_prefixes = ()
+    _starts_sweeps = False
+    _ranks_by_hand = True
+
+    def read(self, environ: Environ) -> Launch | None:
+        if variables.text(environ, "RANK") is None:
+            return None
+        needed = COMPLETE_SET[:2] if variables.integer(environ, "WORLD_SIZE", 1) == 1 else COMPLETE_SET
+        seen = f"RANK={variables.integer(environ, 'RANK')} is set"
+        variables.require(environ, needed, seen, "Set them on every process, or unset RANK to run alone.")
+        return describe(environ)
+
+    def _overrules(self, environ: Environ, deeper: Launch) -> bool:
+        """They are stale copies, unless they are a complete set with another size: an unknown inner launcher's."""
+        is_complete = all(variables.text(environ, name) for name in COMPLETE_SET)
+        return is_complete and variables.integer(environ, "WORLD_SIZE", 1) != deeper.world_size
 
 
 def describe(environ: Environ) -> Launch:
@@ -23,7 +37,7 @@ def describe(environ: Environ) -> Launch:
         pods = (variables.text(environ, "PET_NNODES") or "").isdecimal()
         rank, world_size = variables.index_and_count(environ, "RANK", "PET_NNODES" if pods else "WORLD_SIZE")
         if not _local_size_name(environ) or variables.integer(environ, _local_size_name(environ), 1) == 1:
-            return _launch(environ, rank, world_size, 0, 1, node_rank=rank, may_start_siblings=True)
+            return _launch(rank, world_size, 0, 1, node_rank=rank, may_start_siblings=True)
         seen = f"{_local_size_name(environ)} says that this node runs several processes"
         variables.require(environ, ("LOCAL_RANK",), seen, "Set it on every process.")
 
@@ -34,7 +48,7 @@ def describe(environ: Environ) -> Launch:
         local_rank, local_size = variables.index_and_count(environ, "LOCAL_RANK", name, world_size)
     node_name = next((name for name in ("NODE_RANK", "GROUP_RANK", "CROSS_RANK") if variables.text(environ, name)), "")
     node_rank = variables.integer(environ, node_name, 0, world_size - 1)
-    return _launch(environ, rank, world_size, local_rank, local_size, node_rank=node_rank, may_start_siblings=False)
+    return _launch(rank, world_size, local_rank, local_size, node_rank=node_rank, may_start_siblings=False)
 
 
 def _local_size_name(environ: Environ) -> str:
@@ -42,7 +56,6 @@ def _local_size_name(environ: Environ) -> str:
 
 
 def _launch(
-    environ: Environ,
     rank: int,
     world_size: int,
     local_rank: int,
@@ -53,16 +66,12 @@ def _launch(
 ) -> Launch:
     one_host = local_size == world_size
     return Launch(
-        "preset",
-        rank,
-        world_size,
-        local_rank,
-        local_size,
+        rank=rank,
+        world_size=world_size,
+        local_rank=local_rank,
+        local_world_size=local_size,
         node_rank=0 if one_host else node_rank,
-        num_nodes=1 if one_host else world_size if may_start_siblings else None,
-        even=True if one_host or may_start_siblings else None,
-        main_address=variables.main_address(environ),
-        main_port=variables.main_port(environ),
-        identity="preset",
+        num_nodes=world_size if may_start_siblings else None,
+        even=may_start_siblings or None,
         may_start_siblings=may_start_siblings,
     )

@@ -1,81 +1,105 @@
-"""Slurm. The step is the launch; the job is only its allocation."""
+"""Slurm's srun. The step is the launch; the job is only its allocation."""
 
+import functools
+import os
 import re
-from dataclasses import dataclass
+from dataclasses import replace
 
-from lightning_envs.core import variables
+from lightning_envs.core import processes, variables
+from lightning_envs.core.deadline import Deadline
 from lightning_envs.core.errors import LaunchError
-from lightning_envs.core.launch import Launch
+from lightning_envs.core.launch import Launch, alone
+from lightning_envs.core.route import Route
 from lightning_envs.core.variables import Environ
+from lightning_envs.launchers.base import Launcher, Listen
 from lightning_envs.launchers.hostlist import first_host
+from lightning_envs.schedulers.slurm import Slurm
 
 # Higher ids, or negative ones, mark the batch script and other steps that are not launches.
 _LAST_ORDINARY_STEP = 0xFFFFFFF0
 _TASK_COUNT = re.compile(r"([1-9][0-9]{0,8})(?:\(x([1-9][0-9]{0,8})\))?")
 
 
-@dataclass(frozen=True)
-class Job:
-    """A job or an array task, which keeps its name when it is requeued."""
+class Srun(Launcher):
+    depth = 10
+    command = "srun"
+    nodes_option = "`srun --nodes={}`"
+    tasks_option = "`srun --ntasks-per-node={}`"
+    shown_variables = (
+        *("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_NTASKS", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"),
+        "SLURM_STEP_TASKS_PER_NODE",
+    )
+    _rank_variable = "SLURM_PROCID"
+    _task_variables = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID")
+    _variable_prefixes = ("SLURM", "SRUN_")
+    _hint_for_one_task = " A batch script or a shell is one task: put `srun` before the command."
 
-    name: str
-    restarts: int
+    def read(self, environ: Environ) -> Launch | None:
+        marks = ("SLURM_JOB_NODELIST", "SLURM_NTASKS", "SLURM_STEP_NUM_TASKS")
+        if not any(variables.text(environ, name) for name in marks) or (job := Slurm().read(environ)) is None:
+            return None
+        step = _step(environ)
+        identity = f"{job.name}/{job.attempt}/{step}"
+        if step is None or variables.text(environ, "SLURM_PTY_PORT"):
+            # A batch script or a terminal: whatever the counts say, no other task will come.
+            return alone(identity=identity)
 
+        rank, world_size = variables.index_and_count(environ, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+        node_rank, num_nodes = variables.index_and_count(environ, "SLURM_NODEID", "SLURM_STEP_NUM_NODES", world_size)
+        names = ("SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE")
+        variables.require(environ, names, "srun started this process", "Do not unset it.")
+        counts = _task_counts(environ, world_size)
+        return Launch(
+            rank=rank,
+            world_size=world_size,
+            local_rank=variables.required_integer(environ, "SLURM_LOCALID"),
+            local_world_size=_tasks_on_node(environ, counts, node_rank),
+            node_rank=node_rank,
+            num_nodes=num_nodes,
+            even=len({count for count, _ in counts}) == 1,
+            identity=identity,
+            hostlist=_hostlist(environ),
+            node_name=variables.text(environ, "SLURMD_NODENAME"),
+            may_start_siblings=True,
+        )
 
-def read_job(environ: Environ) -> Job | None:
-    job_id = variables.integer(environ, "SLURM_JOB_ID", highest=2**64)
-    if job_id is None:
+    def _observe(self, environ: Environ) -> Environ:
+        if "SLURM_PTY_PORT" in environ and not self._may_be_in_terminal_shell:
+            return {**environ, "SLURM_PTY_PORT": ""}
+        return environ
+
+    @functools.cached_property
+    def _may_be_in_terminal_shell(self) -> bool:
+        """SLURM_PTY_PORT also reaches the steps started from a terminal, and every task of `srun --pty python`."""
+        for task, parent in processes.lineage():
+            if parent.read("comm").strip() == "slurmstepd":
+                return task.has_terminal and task.pid != os.getpid()
+        return True
+
+    def _why_hidden(self, environ: Environ) -> str | None:
+        if not variables.text(environ, "SLURM_JOB_ID"):
+            return None
+        ntasks_deleted = variables.text(environ, "SLURM_NTASKS") is None and any(
+            variables.text(environ, name) for name in ("SLURM_NPROCS", "SLURM_STEP_NUM_TASKS")
+        )
+        if ntasks_deleted or variables.text(environ, "SLURM_JOB_NAME") == "interactive":
+            return 'the job is named "interactive", or SLURM_NTASKS is unset'
         return None
-    array = variables.integer(environ, "SLURM_ARRAY_JOB_ID", highest=2**64)
-    task = variables.integer(environ, "SLURM_ARRAY_TASK_ID")
-    name = str(job_id) if array is None or task is None else f"{array}_{task}"
-    return Job(name, variables.integer(environ, "SLURM_RESTART_COUNT") or 0)
 
+    def _explain(self, launch: Launch) -> str:
+        if launch.hostlist is None:
+            return "this is a batch script or a terminal, which is one task; put `srun` before the command for more"
+        return "SLURM_STEP_NUM_TASKS marks a step of srun"
 
-def is_escaped(environ: Environ) -> bool:
-    """Tell the two ways in which people hide Slurm from Lightning."""
-    ntasks_deleted = variables.text(environ, "SLURM_NTASKS") is None and any(
-        variables.text(environ, name) for name in ("SLURM_NPROCS", "SLURM_STEP_NUM_TASKS")
-    )
-    return ntasks_deleted or variables.text(environ, "SLURM_JOB_NAME") == "interactive"
-
-
-def read(environ: Environ) -> Launch | None:
-    """Describe this process, or return None if it is not in a Slurm allocation."""
-    in_allocation = any(
-        variables.text(environ, name) for name in ("SLURM_JOB_NODELIST", "SLURM_NTASKS", "SLURM_STEP_NUM_TASKS")
-    )
-    if not in_allocation or (job := read_job(environ)) is None:
-        return None
-    step = _step(environ)
-    address, port = variables.main_address(environ), variables.main_port(environ)
-    identity = f"slurm/{job.name}/{job.restarts}/{step}"
-    if step is None or variables.text(environ, "SLURM_PTY_PORT"):
-        # A batch script or a terminal: whatever the counts say, no other task will come.
-        return Launch("slurm", main_address=address, main_port=port, identity=identity)
-
-    rank, world_size = variables.index_and_count(environ, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
-    node_rank, num_nodes = variables.index_and_count(environ, "SLURM_NODEID", "SLURM_STEP_NUM_NODES", world_size)
-    variables.require(
-        environ, ("SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE"), "srun started this process", "Do not unset it."
-    )
-    counts = _task_counts(environ, world_size)
-    return Launch(
-        "slurm",
-        rank,
-        world_size,
-        variables.required_integer(environ, "SLURM_LOCALID"),
-        _tasks_on_node(environ, counts, node_rank),
-        node_rank=node_rank,
-        num_nodes=num_nodes,
-        even=len({count for count, _ in counts}) == 1,
-        main_address=address,
-        main_port=port,
-        identity=identity,
-        hostlist=_hostlist(environ),
-        node_name=variables.text(environ, "SLURMD_NODENAME"),
-        may_start_siblings=True,
-    )
+    def _route(self, launch: Launch, given: Route, deadline: Deadline, listen: Listen) -> Route:
+        route = given.with_derived_ports(launch)
+        if route.hosts or launch.hostlist is None:
+            return route
+        # The step's first node always runs a task, though not always rank 0.
+        first = first_host(launch.hostlist)
+        on_first = launch.node_name == first if launch.node_name else launch.node_rank == 0
+        hosts_bootstrap = on_first and launch.local_rank == 0
+        return replace(route, hosts=(first,), source="the first node of the step", hosts_bootstrap=hosts_bootstrap)
 
 
 def _step(environ: Environ) -> int | None:

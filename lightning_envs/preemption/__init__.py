@@ -1,14 +1,13 @@
-"""Save, requeue and resume a Slurm job. These are the functions behind Lightning's `callbacks_factory` groups."""
+"""The targets of our entries in Lightning's `callbacks_factory` groups. Their paths are released, so they stay here."""
 
-import os
 import threading
 import warnings
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.integration import hook
-from lightning_envs.launchers import detection
 
 
 def callbacks_for_pytorch_lightning() -> list[Any]:
@@ -22,10 +21,13 @@ def callbacks_for_lightning() -> list[Any]:
 def _callbacks(package: str, module: str) -> list[Any]:
     if hook.is_off():
         return []
+    # Imported late: Lightning loads this file even if we are off.
+    from lightning_envs.session import session
+
     if not hook.is_installed():
-        _warn_if_hook_is_missed()
+        _warn_if_hook_is_missed(session().launch)
         return []
-    if "SLURM_JOB_ID" not in os.environ or threading.current_thread() is not threading.main_thread():
+    if session().scheduler().name is None or threading.current_thread() is not threading.main_thread():
         return []
     from lightning_envs.integration import callback
 
@@ -33,9 +35,9 @@ def _callbacks(package: str, module: str) -> list[Any]:
     return [] if requeue_signal is None else [import_module(f"{__name__}.{module}").Preemption(requeue_signal)]
 
 
-def _warn_if_hook_is_missed() -> None:
+def _warn_if_hook_is_missed(detect: Callable[[], Any]) -> None:
     try:
-        missed = not detection.current().left_to_lightning
+        missed = not detect().left_to_lightning
     except LaunchError:
         missed = True
     if missed:

@@ -1,17 +1,11 @@
 """Host names, addresses and network interfaces."""
 
 import contextlib
-import functools
 import ipaddress
-import re
 import socket
 import struct
-import subprocess
 from pathlib import Path
 
-from lightning_envs.core import variables
-
-LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915
 
 
@@ -57,16 +51,6 @@ def interface_towards(peer: str) -> str | None:
     with contextlib.suppress(OSError), socket.socket(_family(peer), socket.SOCK_DGRAM) as probe:
         probe.connect((peer, 9))
         return _interfaces().get(probe.getsockname()[0])
-    return None
-
-
-@functools.cache
-def slurm_node_address(node: str) -> str | None:
-    """Ask the controller, for sites whose node names are only labels."""
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, text=True, timeout=20).stdout
-        if (match := re.search(r"\bNodeAddr=(\S+)", shown)) and variables.is_host(match[1]):
-            return match[1]
     return None
 
 

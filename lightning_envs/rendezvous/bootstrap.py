@@ -10,22 +10,25 @@ import secrets
 import socket
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lightning_envs.core import variables
-from lightning_envs.core.deadline import Background, Deadline
-from lightning_envs.core.errors import LaunchError, LaunchTimeout
+from lightning_envs.core.deadline import Deadline
+from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.launch import Launch
-from lightning_envs.rendezvous import addresses, progress, store
-from lightning_envs.rendezvous.route import Route
-from lightning_envs.rendezvous.store import Refused, StoreClient, Unreachable
+from lightning_envs.core.route import LOOPBACK, Route
+from lightning_envs.launchers.base import Launcher, Listen
+from lightning_envs.rendezvous import addresses, store
+from lightning_envs.rendezvous.search import NotReady, Search
+from lightning_envs.rendezvous.store import StoreClient, Unreachable
+from lightning_envs.schedulers.base import Scheduler
 
 _STATE = "state"
-_FULL_SEARCH_SECONDS = 0.25
 
 
 @dataclass
 class Connection:
+    route: Route
     client: StoreClient
     # Only one process can coordinate, even if two claim rank 0.
     coordinates: bool
@@ -40,15 +43,44 @@ class Connection:
         self.bootstrap_store = None
 
 
-def connect(launch: Launch, route: Route, deadline: Deadline) -> Connection:
+def connect(launch: Launch, launcher: Launcher, scheduler: Scheduler, deadline: Deadline) -> Connection:
+    opened: list[StoreClient] = []
+
+    def listen(route: Route) -> tuple[int, list[str]]:
+        opened.append(store.listen(route.given_port or 0, route.prefix, launch.world_size) or _open_any(launch, route))
+        names = [socket.gethostname(), *addresses.own_addresses()[:8]]
+        return opened[0].store.port, list(filter(variables.is_host, names))
+
+    route = find_route(launch, launcher, deadline, listen)
+
+    def search(accept: Callable[[StoreClient], StoreClient]) -> StoreClient:
+        return Search(launch, route, scheduler, accept).run(deadline)
+
     if launch.agent_store:
-        return Connection(_Search(launch, route, lambda client: client).run(deadline), coordinates=launch.rank == 0)
+        return Connection(route, search(lambda client: client), coordinates=launch.rank == 0)
     if launch.rank == 0:
-        return _host(launch, route, deadline)
+        return _host(launch, route, opened[0] if opened else None, lambda: search(_find_bootstrap))
     bootstrap_store = _open_bootstrap(launch, route) if route.hosts_bootstrap else None
     if bootstrap_store is not None:
         bootstrap_store.put(_STATE, {"bootstrap": True})
-    return Connection(_Search(launch, route, _enter).run(deadline), coordinates=False, bootstrap_store=bootstrap_store)
+    return Connection(route, search(_enter), coordinates=False, bootstrap_store=bootstrap_store)
+
+
+def find_route(launch: Launch, launcher: Launcher, deadline: Deadline, listen: Listen) -> Route:
+    address = launch.main_address
+    is_users = not address or address in os.environ.get("MASTER_ADDR", "")
+    source = "MASTER_ADDR" if is_users else f"{launch.launcher}'s main_address"
+    route = Route(f"{launch.launcher}/{launch.identity}", (address,) if address else (), source, launch.main_port)
+    if launch.world_size == 1:
+        return route if route.hosts else replace(route, hosts=(LOOPBACK,), source="a single process")
+    if not launch.has_siblings:
+        route = launcher._route(launch, route, deadline, listen)
+    if not (route.hosts and route.ports):
+        raise LaunchError(
+            f"The {launch.launcher} launcher did not tell where rank 0 runs.\n"
+            "Set MASTER_ADDR to its host and MASTER_PORT to a free port, for every rank (with mpirun, by `-x`)."
+        )
+    return route
 
 
 def watch_for_rival(
@@ -67,26 +99,32 @@ def watch_for_rival(
                 return
 
 
-def _host(launch: Launch, route: Route, deadline: Deadline) -> Connection:
+def _host(
+    launch: Launch, route: Route, opened: StoreClient | None, find_bootstrap: Callable[[], StoreClient]
+) -> Connection:
     bootstrap_store = _open_bootstrap(launch, route) if route.hosts_bootstrap else None
-    client = route.opened or bootstrap_store
-    if route.given_port and not route.opened:
+    client = opened or bootstrap_store
+    if route.given_port and not opened:
         client = store.listen(route.given_port, route.prefix, launch.world_size) or bootstrap_store
         if client is None and not route.derived_ports:
             return _join_holder_of_port(route, route.given_port)
-    client = client or store.listen(0, route.prefix, launch.world_size)
-    if client is None:
-        raise LaunchError(f"Rank 0 could not open any port on {socket.gethostname()}.\nCheck `ulimit -n`.")
+    client = client or _open_any(launch, route)
     port = client.store.port
     client.put(_STATE, {"open": secrets.token_hex(8)})
     if bootstrap_store is not None and bootstrap_store.store.port != port:
         bootstrap_store.put(_STATE, {"port": port})
     if route.derived_ports and not route.hosts_bootstrap:
-        distant = _Search(launch, route, _find_bootstrap).run(deadline)
+        distant = find_bootstrap()
         distant.put(_STATE, {"port": port, "host": distant.own_address})
         _read_state(distant)  # A write is only known to have arrived once a read has answered.
     refusal = _port_in_use(launch.main_port) if launch.main_port not in (None, port) else None
-    return Connection(client, coordinates=True, bootstrap_store=bootstrap_store, refusal=refusal)
+    return Connection(route, client, coordinates=True, bootstrap_store=bootstrap_store, refusal=refusal)
+
+
+def _open_any(launch: Launch, route: Route) -> StoreClient:
+    if (client := store.listen(0, route.prefix, launch.world_size)) is None:
+        raise LaunchError(f"Rank 0 could not open any port on {socket.gethostname()}.\nCheck `ulimit -n`.")
+    return client
 
 
 def _open_bootstrap(launch: Launch, route: Route) -> StoreClient:
@@ -111,9 +149,7 @@ def _join_holder_of_port(route: Route, port: int) -> Connection:
     patience = Deadline(0.5)
     while not patience.passed:
         with contextlib.suppress(Unreachable):
-            return Connection(
-                _enter(store.connect(addresses.LOOPBACK, port, route.prefix, patience=1)), coordinates=False
-            )
+            return Connection(route, _enter(store.connect(LOOPBACK, port, route.prefix, patience=1)), coordinates=False)
         patience.pause(0.1)
     raise _port_in_use(port)
 
@@ -123,10 +159,6 @@ def _read_state(client: StoreClient) -> dict[str, object]:
     return state if isinstance(state, dict) else {}
 
 
-class _OursButNotReady(Unreachable):
-    """This is the launch's own store, so the other ports need no look."""
-
-
 def _enter(client: StoreClient) -> StoreClient:
     state = _read_state(client)
     host, port = state.get("host", client.host), state.get("port")
@@ -134,12 +166,12 @@ def _enter(client: StoreClient) -> StoreClient:
         try:
             client = store.connect(host, port, client.prefix, patience=2)
         except Unreachable as error:
-            raise _OursButNotReady(f"it points to rank 0 at {addresses.endpoint(host, port)}, where {error}") from None
+            raise NotReady(f"it points to rank 0 at {addresses.endpoint(host, port)}, where {error}") from None
         state = _read_state(client)
     if "open" in state:
         return client
     if "bootstrap" in state:
-        raise _OursButNotReady("the bootstrap store is open, but rank 0 has not reported to it")
+        raise NotReady("the bootstrap store is open, but rank 0 has not reported to it")
     if "closed" in state:
         raise Unreachable("the rendezvous was over before this process came; another process may have its rank")
     raise Unreachable("another job's store answered")
@@ -149,76 +181,3 @@ def _find_bootstrap(client: StoreClient) -> StoreClient:
     if "bootstrap" not in _read_state(client):
         raise Unreachable("another job's store answered")
     return client
-
-
-class _Search:
-    """Try the route's hosts and ports until `accept` returns a client."""
-
-    def __init__(self, launch: Launch, route: Route, accept: Callable[[StoreClient], StoreClient]) -> None:
-        self._launch = launch
-        self._route = route
-        self._accept = accept
-        self._hosts = list(dict.fromkeys(route.hosts))
-        self._given_up = False
-        self._last_seen = f"at {addresses.endpoint(route.hosts[0], route.ports[0])}, nothing answered"
-
-    def run(self, deadline: Deadline) -> StoreClient:
-        searching = Background(lambda: self._search(deadline))
-        try:
-            progress.wait(searching, deadline, self._launch, lambda: f"rank 0: {self._last_seen}")
-        finally:
-            self._given_up = True
-            finished = searching.wait(0.2)
-        if finished and (client := searching.result()) is not None:
-            return client
-        missing = "rank 0" if self._launch.rank else "the bootstrap store"
-        raise LaunchTimeout(
-            f"Rank {self._launch.rank} on {socket.gethostname()} could not reach {missing} within "
-            f"{deadline.seconds:g} s: {self._last_seen}.\nThe address is {self._route.source}. Check that {missing} "
-            "started there and that the port is open, or raise LIGHTNING_ENVS_TIMEOUT."
-        )
-
-    def _search(self, deadline: Deadline) -> StoreClient | None:
-        # Thousands of ranks must not flood a host that is still starting.
-        longest_pause = max(0.01, self._launch.world_size / 4000)
-        next_full_search = _FULL_SEARCH_SECONDS
-        while not self._given_up:
-            full = deadline.elapsed >= next_full_search
-            try:
-                # A store that thousands of ranks reach at once answers late, and giving up would add to its queue.
-                return self._try_all(full, patience=min(1 + deadline.elapsed / 4, 15) + self._launch.world_size / 200)
-            except Refused:
-                deadline.pause(longest_pause)
-            except Unreachable:
-                deadline.pause(10 * longest_pause)
-            if full:
-                next_full_search = deadline.elapsed + _FULL_SEARCH_SECONDS + 10 * longest_pause
-            if deadline.passed:
-                break
-        return None
-
-    def _try_all(self, full: bool, patience: float) -> StoreClient:
-        """Nearly always the first port is the one, so a refusal there ends all but the full searches."""
-        first_failure = None
-        for port in self._route.ports:
-            for host in self._hosts:
-                try:
-                    return self._try(host, port, patience)
-                except Unreachable as failure:
-                    ours = isinstance(failure, _OursButNotReady)
-                    if first_failure is None or ours:
-                        first_failure = failure
-                        self._last_seen = f"at {addresses.endpoint(host, port)}, {failure}"
-                    if ours or self._given_up or (isinstance(first_failure, Refused) and not full):
-                        raise
-        raise first_failure or Unreachable()
-
-    def _try(self, host: str, port: int, patience: float) -> StoreClient:
-        if "SLURM_JOB_ID" in os.environ and not self._launch.main_address and not addresses.resolve(host):
-            host = addresses.slurm_node_address(host) or host
-        try:
-            return self._accept(store.connect(host, port, self._route.prefix, patience))
-        except LaunchError:
-            raise
-        except RuntimeError:
-            raise Unreachable("the connection was lost") from None

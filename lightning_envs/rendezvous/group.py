@@ -1,6 +1,5 @@
 """The last checks before a process group forms, and the store that it forms on."""
 
-import itertools
 import json
 import os
 from datetime import timedelta
@@ -8,18 +7,16 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from lightning_envs.core import files, membership
+from lightning_envs.core import files
 from lightning_envs.core.deadline import Deadline
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.launch import Launch
 from lightning_envs.core.log import log
 from lightning_envs.rendezvous import addresses
 from lightning_envs.rendezvous.exchange import Post
-from lightning_envs.rendezvous.roll_call import Rendezvous
+from lightning_envs.rendezvous.rendezvous import Rendezvous
 
 _LONGEST_QUOTE = 300
-_announced: set[str] = set()
-_groups_formed = itertools.count()
 
 
 class Intent(NamedTuple):
@@ -58,27 +55,22 @@ def fresh_store(rendezvous: Rendezvous, timeout: timedelta | None) -> dist.Store
     """torch uses the same keys for every group, and would read those of a destroyed one or a dead attempt."""
     if timeout is not None:
         rendezvous.client.store.set_timeout(timeout)
+    rendezvous.groups_formed += 1
     return dist.PrefixStore(
-        f"{rendezvous.client.prefix}{rendezvous.nonce}/{next(_groups_formed)}", rendezvous.client.store
+        f"{rendezvous.client.prefix}{rendezvous.nonce}/{rendezvous.groups_formed}", rendezvous.client.store
     )
 
 
-def enter(rendezvous: Rendezvous) -> None:
-    """Export the address, as Lightning would, and keep that from changing what we detect."""
-    launch = rendezvous.launch
+def export_address(launch: Launch) -> None:
+    """As Lightning would."""
     if not dist.is_initialized():
         os.environ.update(MASTER_ADDR=str(launch.main_address), MASTER_PORT=str(launch.main_port))
-    membership.remember(launch, rendezvous.run_id)
 
 
-def announce(rendezvous: Rendezvous) -> None:
-    launch = rendezvous.launch
-    if launch.rank == 0 and launch.launcher and rendezvous.nonce not in _announced:
-        _announced.add(rendezvous.nonce)
-        place = addresses.endpoint(launch.main_address or "", launch.main_port or 0)
-        log.info(
-            "%s, %d processes on %s nodes, main address %s", launch.launcher, launch.world_size, launch.num_nodes, place
-        )
+def announce(launch: Launch) -> None:
+    place = addresses.endpoint(launch.main_address or "", launch.main_port or 0)
+    nodes = f"{launch.num_nodes} node{'s' * (launch.num_nodes != 1)}"
+    log.info("%s, %d processes on %s, main address %s", launch.launcher, launch.world_size, nodes, place)
 
 
 def _judge(posts: list[Post]) -> list[bool]:

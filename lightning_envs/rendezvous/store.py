@@ -14,6 +14,7 @@ from torch.distributed import TCPStore
 from lightning_envs.core.deadline import DEFAULT_SECONDS, LONGEST_SECONDS
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.log import log
+from lightning_envs.core.route import LOOPBACK
 from lightning_envs.rendezvous import addresses
 
 # Under the 8 MiB that the server accepts in one value.
@@ -41,8 +42,8 @@ class StoreClient:
     store: TCPStore
     prefix: str
     # The name by which the store was reached, and this end's address.
-    host: str = addresses.LOOPBACK
-    own_address: str = addresses.LOOPBACK
+    host: str = LOOPBACK
+    own_address: str = LOOPBACK
 
     def put(self, key: str, value: object) -> None:
         self.store.set(self.prefix + key, json.dumps(value, separators=(",", ":")))
@@ -90,7 +91,7 @@ def listen(port: int, prefix: str, world_size: int) -> StoreClient | None:
     """Open a store, or return None if the port is taken. A process group of this process can share it."""
     _make_room_for(world_size)
     try:
-        return StoreClient(_open(addresses.LOOPBACK, port, is_master=True, multi_tenant=True), prefix)
+        return StoreClient(_open(LOOPBACK, port, is_master=True, multi_tenant=True), prefix)
     except RuntimeError:
         return None
 
@@ -143,8 +144,8 @@ def _answers(probe: socket.socket) -> bool:
 @functools.cache
 def _greeting_is_current() -> bool:
     """Should a later torch change its protocol, silence proves nothing and the client is tried anyway."""
-    server = _open(addresses.LOOPBACK, 0, is_master=True)
-    with socket.create_connection((addresses.LOOPBACK, server.port), timeout=10) as probe:
+    server = _open(LOOPBACK, 0, is_master=True)
+    with socket.create_connection((LOOPBACK, server.port), timeout=10) as probe:
         return _answers(probe)
 
 

@@ -11,16 +11,16 @@ import time
 
 from lightning_envs.core.deadline import Background, timeout_seconds
 from lightning_envs.core.errors import LaunchTimeout
-from lightning_envs.rendezvous.roll_call import Rendezvous
+from lightning_envs.rendezvous.rendezvous import Rendezvous
 from lightning_envs.rendezvous.store import StoreClient, Unreachable
-from lightning_envs.resilience import signals
 
 # Reported by a rank that has finished training.
 _NEVER = 2**62
 
 
 class Agreement:
-    def __init__(self, rendezvous: Rendezvous, name: str) -> None:
+    def __init__(self, rendezvous: Rendezvous, name: str, received: set[int]) -> None:
+        self._received = received
         self._key = f"{rendezvous.nonce}/stop/{name}"
         self._world_size = rendezvous.launch.world_size
         self._lock = threading.Lock()
@@ -33,7 +33,7 @@ class Agreement:
     def stops_at(self, boundary: int) -> bool:
         """Call this at every boundary, with numbers that rise and mean the same on all ranks."""
         with self._lock:
-            if not (self._held or signals.received):
+            if not (self._held or self._received):
                 self._passed = boundary
                 return False
         self._wake.set()
@@ -51,7 +51,7 @@ class Agreement:
         with contextlib.suppress(RuntimeError, Unreachable):
             client = shared.another()
             # About a thousand requests a second at most, from all ranks together.
-            while not (self._closed or signals.received or client.peek(f"{self._key}/asked")):
+            while not (self._closed or self._received or client.peek(f"{self._key}/asked")):
                 self._wake.wait(max(0.1, self._world_size / 1000))
             return self._decide(client)
         return _NEVER

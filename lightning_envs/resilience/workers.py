@@ -10,30 +10,28 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from lightning_envs.resilience import signals
-
-_protected: set[type] = set()
+from lightning_envs.resilience.signals import Signals, blocked
 
 
-def protect(cls: Any = DataLoader) -> None:
+def protect(current: Callable[[], Signals], cls: Any = DataLoader) -> None:
     """Cover torch's loader and every subclass that starts workers its own way, such as torchdata's."""
-    if cls not in _protected and "_get_iterator" in vars(cls):
-        _protected.add(cls)
-        cls._get_iterator = _protecting(vars(cls)["_get_iterator"])
+    if (start_workers := vars(cls).get("_get_iterator")) and not hasattr(start_workers, "protects_workers"):
+        cls._get_iterator = _protecting(start_workers, current)
+        cls._get_iterator.protects_workers = True
     for subclass in cls.__subclasses__():
-        protect(subclass)
+        protect(current, subclass)
 
 
-def _protecting(start_workers: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _protecting(start_workers: Callable[[Any], Any], current: Callable[[], Signals]) -> Callable[[Any], Any]:
     @functools.wraps(start_workers)
     def wrapper(loader: Any) -> Any:
-        own_init = loader.worker_init_fn
+        own_init, signals = loader.worker_init_fn, current()
         if not signals.armed or not loader.num_workers or isinstance(own_init, _WorkerInit):
             return start_workers(loader)
         numbers = {*signals.armed, *signals.held_back, signal.SIGTERM}
         loader.worker_init_fn = _WorkerInit(own_init, os.getpid(), numbers)
         try:
-            with signals.blocked(numbers):
+            with blocked(numbers):
                 return start_workers(loader)
         finally:
             loader.worker_init_fn = own_init

@@ -1,4 +1,4 @@
-"""Tell apart the launches of one Slurm job that have the same command line, before and after a requeue.
+"""Tell apart the launches of one job that have the same command line, before and after a requeue.
 
 Step ids cannot, since they start again. So each launch claims a numbered entry in a small folder.
 """
@@ -8,42 +8,36 @@ import json
 import os
 from pathlib import Path
 
-from lightning_envs.core import files, variables
+from lightning_envs.core import files
+from lightning_envs.core.job import Job
 
 _FORMAT = 1
 _FOLDER = ".lightning_envs"
-# Set anew for each step by launchers and shells, so they say nothing about which launch this is.
-_VOLATILE_PREFIXES = (
-    *("SLURM", "SRUN_", "OMPI_", "PMI", "PRTE_", "HYDRA_", "I_MPI_", "MPI", "HWLOC_", "TORCHELASTIC_", "MASTER_"),
-    *("GROUP_", "ROLE_", "LOCAL_", "LIGHTNING_ENVS_", "GLOO_", "SSH_", "XDG_", "ZE_", "GPU_DEVICE_"),
-)
+# Set anew for each launch, like the launchers' own, so they say nothing about which launch this is.
+_VOLATILE_PREFIXES = ("MASTER_", "LOCAL_", "LIGHTNING_ENVS_", "GLOO_", "SSH_", "XDG_", "ZE_", "GPU_DEVICE_")
 _VOLATILE_NAMES = ("_", "OLDPWD", "SHLVL", "HOSTNAME", "TMPDIR", "RANK", "NODE_RANK", "WORLD_SIZE")
 
 
-def claim(key: str, restarts: int) -> int | None:
+def claim(key: str, job: Job, launcher_prefixes: tuple[str, ...]) -> int | None:
     """Return this launch's number among those with the same `key`, or None if no folder can be written."""
-    for folder in _folders():
+    own = _settings((*_VOLATILE_PREFIXES, *launcher_prefixes))
+    for root in ((job.submit_folder or "").strip() or ".", os.path.expanduser("~")):
+        folder = Path(root, _FOLDER)
         try:
             folder.mkdir(exist_ok=True)
             if not (folder / ".gitignore").exists():
                 (folder / ".gitignore").write_text("*\n")
-            return _claim_in(folder, key, restarts)
+            return _claim_in(folder, key, job.attempt, own)
         except OSError:
             continue
     return None
 
 
-def _folders() -> list[Path]:
-    roots = (variables.text(os.environ, "SLURM_SUBMIT_DIR") or ".", os.path.expanduser("~"))
-    return [Path(root, _FOLDER) for root in roots]
-
-
-def _claim_in(folder: Path, key: str, restarts: int) -> int:
-    own = _settings()
+def _claim_in(folder: Path, key: str, attempt: int, own: dict[str, str]) -> int:
     entries = _read_entries(folder, key)
     for number in itertools.chain(_matching(own, entries), itertools.count(len(entries))):
         try:
-            (folder / f"{key}.{number}.attempt-{restarts}").touch(exist_ok=False)
+            (folder / f"{key}.{number}.attempt-{attempt}").touch(exist_ok=False)
         except FileExistsError:
             continue
         if number >= len(entries):
@@ -52,12 +46,12 @@ def _claim_in(folder: Path, key: str, restarts: int) -> int:
     return number
 
 
-def _settings() -> dict[str, str]:
+def _settings(volatile: tuple[str, ...]) -> dict[str, str]:
     """Digests only: variables hold secrets."""
     return {
         files.digest(name, length=8): files.digest(name, value, length=4)
         for name, value in os.environ.items()
-        if not (name.startswith(_VOLATILE_PREFIXES) or name.endswith("_VISIBLE_DEVICES") or name in _VOLATILE_NAMES)
+        if not (name.startswith(volatile) or name.endswith("_VISIBLE_DEVICES") or name in _VOLATILE_NAMES)
     }
 
 

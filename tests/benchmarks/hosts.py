@@ -9,7 +9,8 @@ from submitit.slurm.slurm import _parse_node_list
 
 import lightning_envs
 from lightning_envs.core.deadline import Deadline
-from lightning_envs.rendezvous import route
+from lightning_envs.rendezvous import bootstrap
+from lightning_envs.session import session
 
 HOSTS = ",".join(f"rack{rack:03}n[000-255]" for rack in range(256))
 os.environ.update(SLURM_JOB_ID="1", SLURM_STEP_ID="0", SLURM_PROCID="9", SLURM_NODEID="9", SLURM_LOCALID="0")
@@ -18,7 +19,8 @@ os.environ.update(SLURM_STEP_NODELIST=HOSTS, SLURM_STEP_TASKS_PER_NODE="1(x65536
 
 
 def ours():
-    return route.find(lightning_envs.current(), Deadline(1)).hosts[0]
+    launch = lightning_envs.current()
+    return bootstrap.find_route(launch, session().launchers.of(launch), Deadline(1), listen=None).hosts[0]
 
 
 def baseline():

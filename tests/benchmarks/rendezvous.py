@@ -11,9 +11,10 @@ import time
 from reporting import report
 from torch.distributed import TCPStore
 
+from lightning_envs import Launch, Launcher
 from lightning_envs.core.deadline import Deadline
-from lightning_envs.core.launch import Launch
-from lightning_envs.rendezvous.roll_call import Rendezvous
+from lightning_envs.rendezvous.rendezvous import Rendezvous
+from lightning_envs.schedulers.base import Scheduler
 
 SIZE, ROUNDS = map(int, sys.argv[1:])
 RANKS_A_NODE = 8
@@ -21,12 +22,11 @@ RANKS_A_NODE = 8
 
 def meet(rank, port):
     node, local_rank = divmod(rank, RANKS_A_NODE)
-    launch = Launch(
-        "bagua", rank, SIZE, local_rank, RANKS_A_NODE, node, SIZE // RANKS_A_NODE, True, "localhost", port, "bench"
-    )
+    place = {"rank": rank, "world_size": SIZE, "local_rank": local_rank, "local_world_size": RANKS_A_NODE}
+    launch = Launch(**place, node_rank=node, main_address="localhost", main_port=port)
     deadline = Deadline(300)
-    rendezvous = Rendezvous(launch, deadline)
-    rendezvous.complete(deadline)
+    rendezvous = Rendezvous(launch, Launcher(), Scheduler(), deadline)
+    rendezvous.complete(None, lambda known: "bench", deadline)
     return rendezvous
 
 

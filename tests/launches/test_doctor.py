@@ -7,10 +7,12 @@ SECRETS = "WANDB_API_KEY=hunter2 SLURM_SECRET=hunter2 OMPI_MCA_secret=hunter2"
 
 
 def test_report(cluster):
-    line = f"{SECRETS} TORCH_DEVICE_BACKEND_AUTOLOAD=0 srun -N2 -n4 --ntasks-per-node=2 python -m lightning_envs doctor"
+    line = f"{SECRETS} TORCH_DEVICE_BACKEND_AUTOLOAD=0 srun -N2 -n4 --ntasks-per-node=2 --time=1-02:04 "
+    line += "python -m lightning_envs doctor"
     result = cluster.run(line, SELF_LOOPBACK="1").succeeded()
     for phrase in ("slurm (", "(the first node of the step)", "ms with gloo", "means loopback", "hook did not load"):
         assert phrase in result.stdout
+    assert "slurm 1, attempt 1, 1 day, 2:03:" in result.stdout
     assert ["3", "gpu09", "1"] in [row.split()[:3] for row in result.stdout.splitlines()]
     assert result.stdout.endswith('Trainer(accelerator="cpu", devices=2, num_nodes=2, strategy="ddp")\n')
     assert "hunter2" not in result.output

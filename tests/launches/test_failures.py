@@ -7,15 +7,12 @@ import pytest
 
 TEN_SECONDS = {"LIGHTNING_ENVS_TIMEOUT": 10}
 JOIN = """
-import os, signal, threading, time
+import time
 import torch, lightning_envs as envs
 from lightning_envs.rendezvous import progress
 from reporting import report
 
 progress.INTERVAL_SECONDS = 4
-if "SIGNAL" in os.environ:
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Timer(3, os.kill, (os.getpid(), int(os.environ["SIGNAL"]))).start()
 start = time.monotonic()
 try:
     launch = envs.init_process_group()
@@ -77,16 +74,6 @@ def test_rank_zero_never_starts(cluster):
 )
 def test_a_missing_rank_under_other_launchers(cluster, line, message):
     cluster.run(line, JOIN, env=TEN_SECONDS).failed_with("LaunchTimeout", message)
-
-
-@pytest.mark.parametrize(
-    ("victim", "message"), [(1, "rank 1 on gpu09 reported in and then went missing"), (0, "Rank 0 at gpu08")]
-)
-@pytest.mark.slow
-def test_a_rank_is_killed_while_rendezvous(cluster, victim, message):
-    line = f"srun -N3 -n3 bash -c 'case $SLURM_PROCID in {victim}) export SIGNAL=9;; 2) sleep 5;; esac; $RUN'"
-    result = cluster.run(line, JOIN, env=TEN_SECONDS).failed_with(message)
-    assert len(errors(result, 2)) == 2
 
 
 def test_a_blocked_port(cluster):
@@ -174,20 +161,10 @@ def test_an_error_on_one_rank_reaches_the_others(cluster, culprit, setting, mess
     assert sorted(line[0] for line in lines) == ["0", "1"], result.output
 
 
-@pytest.mark.parametrize(
-    ("rank", "number"), [(0, 2), (1, 2), (1, 15)], ids=["ctrl-c-coordinator", "ctrl-c-participant", "sigterm"]
-)
-@pytest.mark.slow
-def test_signals_end_a_wait(cluster, rank, number):
-    processes = [(f"gpu0{8 + r}", f"RANK={r} WORLD_SIZE=3" + f" SIGNAL={number}" * (r == rank)) for r in range(2)]
-    result = cluster.run(by_hand(*processes[number == 15 :]), JOIN, timeout=60).failed_with()
-    assert all("KeyboardInterrupt" in error for error in errors(result, 0 if number == 15 else 2))
-
-
 SQUATTER = """
 import os, socket, subprocess, sys
 from torch.distributed import TCPStore
-from lightning_envs.rendezvous.route import derive_ports
+from lightning_envs.core.route import derive_ports
 from reporting import report
 
 port = int(os.environ.get("MASTER_PORT") or derive_ports(f"slurm/{os.environ['SLURM_JOB_ID']}/0/0")[0])

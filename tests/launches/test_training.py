@@ -63,12 +63,12 @@ def test_open_mpi_without_a_pmix_library(cluster):
     script = """
 import lightning_envs
 from lightning_envs.launchers import pmix
-from lightning_envs.rendezvous import roll_call
+from lightning_envs.session import session
 from reporting import report
 
 pmix.hosts_by_rank = lambda count: None
 launch = lightning_envs.init_process_group()
-report(rank=launch.rank, address=launch.main_address, source=roll_call.held(launch).route.source)
+report(rank=launch.rank, address=launch.main_address, source=session().held(launch).route.source)
 """
     result = cluster.run("mpirun.openmpi -H gpu10,gpu08 -n 2 $RUN", script).succeeded()
     assert result.by_rank("address") == ["gpu10", "gpu10"]

@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 from configparser import ConfigParser
-from importlib import import_module
 from importlib.metadata import EntryPoint
 
 import pytest
@@ -18,6 +17,7 @@ from tests.unit.environs import enter, srun
 
 SIGNATURES = {
     "BaguaEnvironment": "()",
+    "Launcher.read": "(self, environ)",
     "MPICHEnvironment": "()",
     "OpenMPIEnvironment": "()",
     "PresetEnvironment": "()",
@@ -44,7 +44,7 @@ SOURCES = sorted((ROOT / "lightning_envs").rglob("*.py"))
 
 def test_public_names():
     assert sorted(lightning_envs.__all__) == sorted(
-        {"LaunchError", "LaunchTimeout", *(name.partition(".")[0] for name in SIGNATURES)}
+        {"Launch", "Launcher", "LaunchError", "LaunchTimeout", *(name.partition(".")[0] for name in SIGNATURES)}
     )
     assert issubclass(lightning_envs.LaunchError, RuntimeError)
     assert {lightning_envs.LaunchError, TimeoutError} <= set(lightning_envs.LaunchTimeout.__mro__)
@@ -135,17 +135,3 @@ def test_the_keys_of_doctors_json():
     assert report["trainer"].keys() == {"accelerator", "devices", "num_nodes", "strategy"}
     enter({"LIGHTNING_ENVS": "nonsense"})
     assert doctor().keys() >= {"ok", "host", "error", "ranks", "variables"}
-
-
-@pytest.mark.parametrize("package", ["lightning_fabric", "lightning.fabric", "pytorch_lightning", "lightning.pytorch"])
-def test_lightning_still_has_the_private_names_that_we_use(package, monkeypatch):
-    """The failure names the one that is gone. Adapt lightning_envs/integration/private.py."""
-    from lightning_envs.integration import private
-
-    import_module(package)
-    monkeypatch.setattr(
-        private, "_wrap_all", lambda package, arounds: [private._lookup(package, path) for path in arounds]
-    )
-    for wrap in [private.wrap_launching] + [private.wrap_training] * ("fabric" not in package):
-        wrap(package, **dict.fromkeys(list(inspect.signature(wrap).parameters)[1:]))
-    assert package in import_module("lightning_envs.integration.patches").attached

@@ -2,9 +2,15 @@
 
 import os
 
+from lightning_envs.session import session
+
 
 def enter(environ):
     os.environ.update(environ)
+
+
+def detect(environ):
+    return session().launchers.detect(environ)
 
 
 def _text(**values):

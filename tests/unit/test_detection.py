@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_envs import LaunchError, current
+from lightning_envs.core import settings
 from lightning_envs.core.deadline import Deadline, timeout_seconds
 from lightning_envs.core.launch import Launch
-from lightning_envs.launchers import lightning, lsf
-from lightning_envs.launchers.detection import READERS, detect
-from lightning_envs.rendezvous import route
-from tests.unit.environs import BAGUA, LSF, bagua, batch, enter, hydra, openmpi, preset, srun, torchrun, without
+from lightning_envs.rendezvous import bootstrap
+from lightning_envs.session import session
+from tests.unit.environs import BAGUA, LSF, bagua, batch, detect, enter, hydra, openmpi, preset, srun, torchrun, without
 
 ALONE = (None, 0, 1, 0, 1)
 ONE_SLURM_TASK = ("slurm", 0, 1, 0, 1)
@@ -140,7 +140,8 @@ def test_timeout(value, seconds):
 
 
 def slurm_route(**more):
-    return route.find(detect(srun(**more)), Deadline(1))
+    launch = detect(srun(**more))
+    return bootstrap.find_route(launch, session().launchers.of(launch), Deadline(1), listen=None)
 
 
 def test_slurm_meets_on_the_first_node_of_the_step_not_of_the_job():
@@ -175,16 +176,17 @@ def test_any_layout_of_a_step(data, counts):
 
 
 BASES = [environ for environ, _ in CASES.values()]
-NAMES = sorted({name for environ in BASES for name in environ} | {lightning.PARENT, "SLURM_ARRAY_JOB_ID", "PMI_ID"})
+NAMES = sorted({name for environ in BASES for name in environ} | {settings.PARENT, "SLURM_ARRAY_JOB_ID", "PMI_ID"})
 VALUES = st.one_of(st.text(), st.integers(-2, 9).map(str), st.sampled_from(["", "9" * 5000, "{}", "[]", "\udcff", "²"]))
 
 
-@pytest.mark.parametrize("read", [*READERS.values(), lsf.read, lightning.read, lightning.read_sibling, detect])
+@pytest.mark.parametrize("name", [*session().launchers.all(), "auto"])
 @given(st.sampled_from(BASES), st.dictionaries(st.sampled_from(NAMES), VALUES, max_size=4))
-def test_any_mapping_gives_a_record_or_none_or_a_launch_error(read, base, changes):
+def test_any_mapping_gives_a_record_or_none_or_a_launch_error(name, base, changes):
     try:
-        launch = read({**base, **changes})
-    except LaunchError:
+        launch = (detect if name == "auto" else session().launchers.all()[name].read)({**base, **changes})
+    except LaunchError as error:
+        assert error.__cause__ is None, "a reader crashed"  # noqa: PT017
         return
     if launch is not None:
         assert isinstance(launch, Launch)

@@ -1,10 +1,5 @@
 """What depends on the order of imports, each in a new interpreter."""
 
-import os
-import subprocess
-import sys
-import textwrap
-
 import pytest
 
 from tests.unit.environs import enter, openmpi, srun
@@ -62,7 +57,7 @@ def test_off_leaves_lightning_untouched(python):
     enter(openmpi(LIGHTNING_ENVS="off"))
     source = """
 import sys, pytorch_lightning as pl
-print(pl.utilities.rank_zero_only.rank, "lightning_envs.launchers.detection" in sys.modules)
+print(pl.utilities.rank_zero_only.rank, "lightning_envs.session" in sys.modules)
 """
     assert python(source).stdout.split() == ["0", "False"]
 
@@ -91,48 +86,3 @@ lightning_envs.install()
     assert done.stdout.split() == ["1", "1"]
     assert done.stderr.count("does not know this release of Lightning") == 1
     assert "_lazy_init_strategy is gone" in done.stderr
-
-
-def test_an_outside_package_on_disk(python, tmp_path):
-    source = tmp_path / "flux-env"
-    source.mkdir()
-    (source / "pyproject.toml").write_text(
-        '[project]\nname = "flux-env"\nversion = "1"\n[project.entry-points."lightning_envs.environments"]\n'
-        'flux = "flux_env:FluxEnvironment"\nbroken = "flux_env:Missing"\n'
-    )
-    (source / "flux_env.py").write_text(
-        textwrap.dedent("""
-        import os
-        from lightning_fabric.plugins.environments import LightningEnvironment
-
-        class FluxEnvironment(LightningEnvironment):
-            @staticmethod
-            def detect():
-                return "FLUX_JOB_ID" in os.environ
-        """)
-    )
-    site = tmp_path / "site"
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, source], check=True, timeout=600
-    )
-    enter(srun(PYTHONPATH=os.pathsep.join([str(site), *filter(None, [os.environ.get("PYTHONPATH")])])))
-    done = python("""
-import os, lightning, pytorch_lightning
-
-def show(package=pytorch_lightning, **variables):
-    os.environ.update(variables)
-    try:
-        trainer = package.Trainer()
-    except RuntimeError as error:
-        return print(type(error).__name__)
-    print(type(trainer._accelerator_connector.cluster_environment).__name__, trainer.world_size)
-
-show()
-show(LIGHTNING_ENVS="flux")
-show(FLUX_JOB_ID="1")
-show(lightning, LIGHTNING_ENVS="auto")
-show(LIGHTNING_ENVS="slurm")
-""")
-    ours, outside = "SlurmNodelistEnvironment 4", "FluxEnvironment 1"
-    assert done.stdout.splitlines() == [ours, "LaunchError", outside, outside, ours]
-    assert done.stderr.count("broken entry point 'broken'") == 1

@@ -25,6 +25,7 @@ import lightning_envs
 from lightning_envs import LaunchError
 from lightning_envs.core.log import log
 from lightning_envs.integration import fit
+from lightning_envs.resilience import guard
 from tests.conftest import forget_everything
 from tests.unit.environs import batch, enter
 
@@ -82,7 +83,7 @@ def scontrol(tmp_path, monkeypatch):
     path.write_text(f'#!/bin/sh\necho "$@" >>{tmp_path}/requeues\n')
     path.chmod(0o755)
     enter(batch(PATH=path.parent))
-    monkeypatch.setattr(fit, "_SECONDS_FOR_SLURM_TO_END_US", 0)
+    monkeypatch.setattr(guard, "_SECONDS_FOR_THE_SCHEDULER_TO_END_US", 0)
     return path
 
 

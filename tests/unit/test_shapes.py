@@ -10,10 +10,9 @@ from pytorch_lightning.utilities import rank_zero_only
 
 import lightning_envs
 from lightning_envs import LaunchError
-from lightning_envs.core import gpus
 from lightning_envs.integration import shape
-from lightning_envs.launchers.detection import detect
-from tests.unit.environs import batch, enter, hydra, openmpi, preset, srun, torchrun
+from lightning_envs.rendezvous import gpus
+from tests.unit.environs import batch, detect, enter, hydra, openmpi, preset, srun, torchrun
 
 
 def shape_of(runner):
@@ -151,7 +150,7 @@ def test_row_8_contradictions(build, environ, said, message):
     ],
 )
 def test_only_inferred_ddp_is_checked_for_a_sweep(said, inferred):
-    assert shape.decide(detect(srun()), shape.Request(**said)).inferred is inferred
+    assert shape.decide(detect(srun()), lightning_envs.Launcher(), shape.Request(**said)).inferred is inferred
 
 
 BOUND = {"SLURMD_TRES_BIND": "gpu:per_task:1", "SLURM_GPUS_ON_NODE": 4}
@@ -172,14 +171,13 @@ BOUND = {"SLURMD_TRES_BIND": "gpu:per_task:1", "SLURM_GPUS_ON_NODE": 4}
         (2, {"CUDA_VISIBLE_DEVICES": "2,3", "SLURM_GPU_BIND": "closest"}, {}, 1),
     ],
 )
-def test_gpu_binding(build, mock_gpus, visible, variables, said, index):
+def test_gpu_binding(build, monkeypatch, mock_gpus, visible, variables, said, index):
     mock_gpus(visible)
     enter(srun((4,), rank=3, **variables))
-    was_started = torch.cuda.is_initialized()
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.fail("CUDA was started"))
     runner = build(**said)
     assert (runner.strategy.root_device, runner.local_rank) == (torch.device("cuda", index), 3)
     assert runner.strategy.distributed_sampler_kwargs["num_replicas"] == 4
-    assert torch.cuda.is_initialized() == was_started
 
 
 @pytest.mark.parametrize(

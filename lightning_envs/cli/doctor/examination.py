@@ -14,40 +14,37 @@ import torch
 import torch.distributed as dist
 
 import lightning_envs
-from lightning_envs.api import process_group
+from lightning_envs.api import place, process_group
 from lightning_envs.cli.doctor import findings
-from lightning_envs.core import gpus
+from lightning_envs.core import settings
 from lightning_envs.core.deadline import Deadline
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.integration import hook
-from lightning_envs.launchers import detection
-from lightning_envs.rendezvous import addresses, roll_call
+from lightning_envs.rendezvous import addresses, gpus
 from lightning_envs.rendezvous.exchange import Post
+from lightning_envs.session import session
 
-# Named one by one: others with the same prefixes hold credentials.
 _SHOWN_VARIABLES = (
-    *("LIGHTNING_ENVS", "LIGHTNING_ENVS_TIMEOUT", "TORCH_DEVICE_BACKEND_AUTOLOAD"),
-    *("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"),
-    *("NODE_RANK", "GROUP_RANK", "PET_NNODES", "TORCHELASTIC_RESTART_COUNT", "BAGUA_SERVICE_PORT"),
-    *("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_NTASKS", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NODELIST"),
-    *("SLURM_STEP_TASKS_PER_NODE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"),
-    *gpus.VISIBILITY_VARIABLES,
+    *(settings.MODE, settings.TIMEOUT, "TORCH_DEVICE_BACKEND_AUTOLOAD", "MASTER_ADDR", "MASTER_PORT"),
+    *("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", *gpus.VISIBILITY_VARIABLES),
 )
 
 
 def shown_variables() -> dict[str, str]:
-    return {name: os.environ[name] for name in _SHOWN_VARIABLES if name in os.environ}
+    """They are named one by one: others with the same prefixes hold credentials."""
+    of_launchers = (name for launcher in session().launchers.all().values() for name in launcher.shown_variables)
+    return {name: os.environ[name] for name in (*_SHOWN_VARIABLES, *of_launchers) if name in os.environ}
 
 
 def examine(seconds: float) -> dict[str, Any] | None:
     """Return the report on rank 0, and None on the others."""
     variables = shown_variables()
-    launch = roll_call.detect_for_all(detection.current)
+    launch = place.launch_to_join()
     reason = findings.why_chosen(launch, os.environ)
     # A check is no run, and should leave no trace of one.
-    os.environ["LIGHTNING_ENVS_RUN_ID"] = "doctor"
-    with roll_call.telling_the_others(launch):
-        rendezvous = roll_call.meet(launch, Deadline(seconds))
+    os.environ[settings.RUN_ID] = "doctor"
+    with session().telling_the_others(launch):
+        rendezvous = session().meet(launch, Deadline(seconds))
         with _naming_the_host("forming the process group"):
             launch = process_group.join(launch, None, Deadline(seconds), timedelta(seconds=seconds))
     backend = str(dist.get_backend())
@@ -67,6 +64,7 @@ def examine(seconds: float) -> dict[str, Any] | None:
         "ok": True,
         "launcher": launch.launcher,
         "reason": reason,
+        "job": _describe_job(),
         "world_size": launch.world_size,
         "num_nodes": launch.num_nodes,
         "address": launch.main_address,
@@ -80,6 +78,15 @@ def examine(seconds: float) -> dict[str, Any] | None:
         "warnings": findings.warnings(ranks),
         "trainer": findings.trainer_arguments(launch, ranks[0]["visible_gpus"]),
     }
+
+
+def _describe_job() -> dict[str, Any] | None:
+    scheduler = session().scheduler()
+    if (job := session().job()) is None:
+        return None
+    end = scheduler.end_time(job)
+    seconds_left = None if end is None else round(end - time.time())
+    return {"scheduler": scheduler.name, "name": job.name, "attempt": job.attempt, "seconds_left": seconds_left}
 
 
 @contextlib.contextmanager

@@ -3,43 +3,29 @@
 import contextlib
 from typing import Any
 
-from lightning_envs.core import variables
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.launch import Launch
 from lightning_envs.core.variables import Environ
 from lightning_envs.integration import shape
-from lightning_envs.launchers import detection, slurm
 from lightning_envs.launchers.hostlist import compress_hosts
 from lightning_envs.rendezvous.exchange import name_ranks
-
-_EVIDENCE = {
-    "bagua": "BAGUA_SERVICE_PORT and Bagua's other variables are set",
-    "torchelastic": "TORCHELASTIC_RUN_ID is set",
-    "openmpi": "OMPI_COMM_WORLD_RANK is set",
-    "mpich": "MPI_LOCALRANKID is set",
-    "slurm": "SLURM_STEP_NUM_TASKS marks a step of srun",
-    "preset": "RANK and WORLD_SIZE are set",
-    "lightning": "NODE_RANK is set, so the Trainer is left to Lightning",
-    "lsf": "jsrun's variables are set, so the Trainer is left to Lightning",
-}
+from lightning_envs.session import session
 
 
 def why_chosen(launch: Launch, environ: Environ) -> str:
-    mode = detection.mode(environ)
-    if mode not in ("auto", "off"):
+    launchers = session().launchers
+    if (mode := launchers.mode(environ)) not in ("auto", "off"):
         return f"LIGHTNING_ENVS={mode}"
     if launch.launcher is None:
-        if variables.text(environ, "SLURM_JOB_ID") and slurm.is_escaped(environ):
-            return 'Slurm is ignored, since the job is named "interactive" or SLURM_NTASKS is unset'
-        return "no launcher's variables are set"
-    if launch.launcher == "slurm" and launch.hostlist is None:
-        return "this is a batch script or a terminal, which is one task; put `srun` before the command for more"
-    outer = []
-    for name in ("openmpi", "mpich", "slurm"):
+        hidden = [f"{name} is ignored, since {reason}" for name, reason in launchers.hidden(environ).items()]
+        return "; ".join(hidden) or "no launcher's variables are set"
+    chosen, outer = launchers.of(launch), []
+    for name, launcher in launchers.all().items():
         with contextlib.suppress(LaunchError):
-            if name != launch.launcher and detection.READERS[name](environ):
+            # One with no marks of its own only reads the variables of the chosen one.
+            if name != launch.launcher and any(launcher._task_marks(environ)) and launchers.read(name, environ):
                 outer.append(name)
-    return _EVIDENCE[launch.launcher] + (f", and it runs inside {' and '.join(outer)}" if outer else "")
+    return chosen._explain(launch) + (f", and it runs inside {' and '.join(outer)}" if outer else "")
 
 
 def warnings(ranks: list[dict[str, Any]]) -> list[str]:
@@ -74,7 +60,7 @@ def warnings(ranks: list[dict[str, Any]]) -> list[str]:
 
 def trainer_arguments(launch: Launch, visible_gpus: int) -> dict[str, object]:
     """What a bare `Trainer()` comes to under this launch."""
-    plan = shape.decide(launch, shape.Request(visible=visible_gpus or 1))
+    plan = shape.decide(launch, session().launchers.of(launch), shape.Request(visible=visible_gpus or 1))
     arguments: dict[str, object] = {"accelerator": "gpu" if visible_gpus else "cpu"}
     # On uneven nodes no one number is right.
     arguments["devices"] = plan.devices if launch.even else "auto"

@@ -1,6 +1,7 @@
 """The report as people read it."""
 
 import json
+from datetime import timedelta
 from typing import Any
 
 from lightning_envs.launchers.hostlist import compress_hosts, compress_numbers
@@ -12,6 +13,7 @@ _MOST_ROWS = 32
 def render(report: dict[str, Any]) -> str:
     facts = [
         ["launcher", f"{report['launcher'] or 'none'} ({report['reason']})"],
+        ["job", _job(report["job"])],
         ["processes", f"{report['world_size']} on {report['num_nodes']} node{'s' * (report['num_nodes'] != 1)}"],
         ["address", f"{endpoint(report['address'], report['port'])} ({report['address_source']})"],
         ["versions", ", ".join(f"{name} {version}" for name, version in report["versions"].items())],
@@ -26,6 +28,13 @@ def render(report: dict[str, Any]) -> str:
         f"This launch implies:\nTrainer({arguments})",
     ]
     return "\n\n".join(part for part in parts if part)
+
+
+def _job(job: dict[str, Any] | None) -> str:
+    if job is None:
+        return "no scheduler"
+    left = "no known end" if job["seconds_left"] is None else f"{timedelta(seconds=job['seconds_left'])} left"
+    return f"{job['scheduler']} {job['name']}, attempt {job['attempt'] + 1}, {left}"
 
 
 def _rows(ranks: list[dict[str, Any]]) -> list[list[str]]:

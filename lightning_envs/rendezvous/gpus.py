@@ -6,9 +6,9 @@ from lightning_envs.core import variables
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.launch import Launch
 from lightning_envs.core.variables import Environ
+from lightning_envs.schedulers.base import Scheduler
 
 VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
-_BINDING_VARIABLES = ("SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_GPU_BIND", "SLURM_GPUS_PER_TASK")
 
 
 def visibility(environ: Environ) -> str:
@@ -17,15 +17,15 @@ def visibility(environ: Environ) -> str:
     return ";".join(dict.fromkeys(entries for entries in lists if entries))
 
 
-def check_enough(launch: Launch, visible: int, environ: Environ) -> None:
+def check_enough(launch: Launch, visible: int, scheduler: Scheduler) -> None:
     """Raise if the node's tasks outnumber its GPUs. Where binding hides the count, the rendezvous finds out."""
     tasks = launch.local_world_size or 1
     if visible >= tasks:
         return
     gpus = visible
-    if visibility(environ):
-        on_node = variables.integer(environ, "SLURM_GPUS_ON_NODE")
-        if any(variables.text(environ, name) for name in _BINDING_VARIABLES) or (visible == 1 and on_node is None):
+    if visibility(os.environ):
+        on_node = scheduler.gpus_on_node(os.environ)
+        if scheduler.binds_gpus(os.environ) or (visible == 1 and on_node is None):
             return
         gpus = max(visible, on_node or 0)
     if gpus < tasks:

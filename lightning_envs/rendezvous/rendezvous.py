@@ -1,41 +1,35 @@
 """The rendezvous: held once in each process, when something first needs the other ranks."""
 
-import atexit
 import contextlib
 import os
 import secrets
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
-from lightning_envs.core import gpus, variables
-from lightning_envs.core.deadline import Background, Deadline, timeout_seconds
-from lightning_envs.core.errors import LaunchError, LaunchTimeout
+from lightning_envs.core import settings, variables
+from lightning_envs.core.deadline import Background, Deadline
+from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.launch import Launch
-from lightning_envs.launchers import detection
+from lightning_envs.launchers.base import Launcher
 from lightning_envs.launchers.hostlist import compress_hosts
-from lightning_envs.rendezvous import addresses, bootstrap, layout, route
+from lightning_envs.rendezvous import addresses, bootstrap, gpus, layout
 from lightning_envs.rendezvous.coordinator import Coordinator
 from lightning_envs.rendezvous.exchange import Post, Question
 from lightning_envs.rendezvous.participant import Participant
 from lightning_envs.rendezvous.store import StoreClient
-from lightning_envs.runs import handover, identity
-
-T = TypeVar("T")
-
-# How long a failed process lingers at exit, to tell ranks that have not come yet.
-_LINGER_SECONDS = 10.0
+from lightning_envs.schedulers.base import Scheduler
 
 
 class Rendezvous:
     """After `complete`, `launch` has no unknown fields."""
 
-    def __init__(self, launch: Launch, deadline: Deadline) -> None:
+    def __init__(self, launch: Launch, launcher: Launcher, scheduler: Scheduler, deadline: Deadline) -> None:
         self.launch = launch
-        self.route = route.find(launch, deadline)
-        self._connection = bootstrap.connect(launch, self.route, deadline)
-        self.client = self._connection.client
+        self._launcher = launcher
+        self._connection = bootstrap.connect(launch, launcher, scheduler, deadline)
+        self.route, self.client = self._connection.route, self._connection.client
         self._party = (
             Coordinator(launch, self.client) if self._connection.coordinates else Participant(launch, self.client)
         )
@@ -47,6 +41,7 @@ class Rendezvous:
         self.nonce = ""
         self.run_id = ""
         self.place_among_sharers = 0
+        self.groups_formed = 0
 
     def ask(self, topic: str, data: object, answer: Callable[[list[Post]], list[Any]], deadline: Deadline) -> Any:
         """Send `data` to rank 0, where `answer` turns all ranks' posts into one answer for each."""
@@ -66,7 +61,10 @@ class Rendezvous:
                 self.failure = error
                 raise
 
-    def complete(self, deadline: Deadline) -> None:
+    def complete(
+        self, known_run_id: str | None, choose_run_id: Callable[[str | None], str], deadline: Deadline
+    ) -> None:
+        """Wait for all ranks. Rank 0 calls `choose_run_id` with the first id that any rank knows."""
         launch = self.launch
         report = layout.Report(
             launch.local_rank,
@@ -76,13 +74,13 @@ class Rendezvous:
             self.client.host,
             self.client.own_address,
             gpus.visibility(os.environ),
-            identity.override() or handover.known_run_id(launch) or identity.recall(),
+            known_run_id,
         )
         with self._watching_for_rival():
-            welcome = self.ask("the rendezvous", report, self._welcome, deadline)
+            welcome = self.ask("the rendezvous", report, lambda posts: self._welcome(posts, choose_run_id), deadline)
         self.nonce, self.run_id, address, peer, num_nodes, even, *seat = welcome
         node_rank, local_size, self.place_among_sharers = seat
-        if not identity.is_valid(self.run_id):
+        if not settings.is_run_id(self.run_id):
             raise LaunchError(f"Rank 0 sent the run id {self.run_id!r}, which is not safe in a path.")
         self._connection.bootstrap_store = None
         self.launch = replace(
@@ -94,8 +92,6 @@ class Rendezvous:
             main_address=address,
             main_port=self.client.store.port,
         )
-        if launch.local_rank == 0:
-            identity.keep(self.run_id)
         if peer is not None:
             _point_gloo_towards(peer)
 
@@ -104,7 +100,7 @@ class Rendezvous:
         if os.getpid() == self._pid and (self.failure is None or isinstance(self._party, Coordinator)):
             self._party.report_failure(error, deadline)
 
-    def _welcome(self, posts: list[Post]) -> list[Any]:
+    def _welcome(self, posts: list[Post], choose_run_id: Callable[[str | None], str]) -> list[Any]:
         self._connection.close_to_newcomers()
         reports = layout.read_reports(posts)
         seats = layout.seats(posts, reports)
@@ -113,7 +109,7 @@ class Rendezvous:
         address = self.launch.main_address or (distant[0].via if distant else self.route.hosts[0])
         routable = (report.address for report in reports if not addresses.is_loopback(report.address))
         peer = next(routable, None) if distant else None
-        run_id = identity.choose(next((r.remembered_run_id for r in reports if r.remembered_run_id), None))
+        run_id = choose_run_id(next((r.remembered_run_id for r in reports if r.remembered_run_id), None))
         num_nodes = len({seat.node_rank for seat in seats})
         even = len({seat.local_size for seat in seats}) == 1
         nonce = secrets.token_hex(8)
@@ -132,17 +128,17 @@ class Rendezvous:
             return where
         resolving = Background(lambda: addresses.resolve(given))
         if not (found := resolving.result() if resolving.wait(0.2) else []):
-            return f"{where}; MASTER_ADDR={given} does not resolve"
+            return f"{where}; {self.route.source}={given} does not resolve"
         if not any(map(addresses.is_own, found)):
-            return f"{where}; MASTER_ADDR={given} is not the host of rank 0"
+            return f"{where}; {self.route.source}={given} is not the host of rank 0"
         if given in ("localhost", *found) and addresses.is_loopback(found[0]) and not self.launch.on_one_host:
-            return f"{where}; other hosts cannot reach MASTER_ADDR={given}"
+            return f"{where}; other hosts cannot reach {self.route.source}={given}"
         return where
 
     @contextlib.contextmanager
     def _watching_for_rival(self) -> Iterator[None]:
         coordinator = self._party
-        if not isinstance(coordinator, Coordinator) or self.launch.launcher != "preset" or self.launch.has_siblings:
+        if not isinstance(coordinator, Coordinator) or not self._launcher._ranks_by_hand or self.launch.has_siblings:
             yield
             return
 
@@ -167,74 +163,3 @@ def _point_gloo_towards(peer: str) -> None:
     # On the peer's own host the route is loopback, but the address is still that of the right interface.
     if interface := addresses.interface_towards(peer):
         os.environ["GLOO_SOCKET_IFNAME"] = interface
-
-
-_rendezvous: dict[tuple[object, ...], Rendezvous] = {}
-_unreported: tuple[Launch, LaunchError, int] | None = None
-
-
-def _key(launch: Launch) -> tuple[object, ...]:
-    # The port is left out where it may be our own export, or a user's later one.
-    port = launch.main_port if launch.identity == launch.launcher else None
-    return launch.launcher, launch.identity, launch.rank, launch.world_size, port
-
-
-def held(launch: Launch) -> Rendezvous | None:
-    rendezvous = _rendezvous.get(_key(launch))
-    return rendezvous if rendezvous is not None and rendezvous.nonce else None
-
-
-def meet(launch: Launch, deadline: Deadline) -> Rendezvous:
-    """Return the launch's rendezvous, holding it first if need be."""
-    global _unreported
-    if (rendezvous := held(launch)) is None:
-        if launch.provisional:
-            raise LaunchError(
-                "NODE_RANK is set, so the number of ranks is not known until the Trainer starts them.\n"
-                "Make this call later, or set RANK to the node's index and WORLD_SIZE to the number of nodes instead."
-            )
-        with telling_the_others(launch, only_if_present=True):
-            rendezvous = _rendezvous[_key(launch)] = _rendezvous.get(_key(launch)) or Rendezvous(launch, deadline)
-            rendezvous.complete(deadline)
-    _unreported = None
-    return rendezvous
-
-
-def detect_for_all(detect: Callable[[], T]) -> T:
-    """Call `detect`. If one bad setting is all that makes it fail, the other ranks can still be told."""
-    try:
-        return detect()
-    except LaunchError:
-        launch = detection.NO_LAUNCHER
-        with contextlib.suppress(LaunchError):
-            launch = detection.detect({**os.environ, "MASTER_ADDR": "", "MASTER_PORT": "", "LIGHTNING_ENVS": ""})
-        with telling_the_others(launch):
-            raise
-
-
-@contextlib.contextmanager
-def telling_the_others(launch: Launch, *, only_if_present: bool = False) -> Iterator[None]:
-    """Pass a `LaunchError` on to the other ranks, at exit: until then the script may catch it and carry on."""
-    global _unreported
-    try:
-        yield
-    except LaunchError as error:
-        nobody_to_tell = isinstance(error, LaunchTimeout) or (only_if_present and _key(launch) not in _rendezvous)
-        if launch.world_size > 1 and not nobody_to_tell:
-            _unreported = launch, error, os.getpid()
-            # Registered anew, to run before the exit handlers that close PMI and MPI.
-            atexit.unregister(_report_failure)
-            atexit.register(_report_failure)
-        raise
-
-
-def _report_failure() -> None:
-    if _unreported is None or _unreported[2] != os.getpid():
-        return
-    launch, error, _ = _unreported
-    with contextlib.suppress(RuntimeError, KeyboardInterrupt):
-        deadline = Deadline(_LINGER_SECONDS)
-        with contextlib.suppress(LaunchError):
-            deadline = Deadline(min(_LINGER_SECONDS, timeout_seconds()))
-        rendezvous = _rendezvous.get(_key(launch)) or Rendezvous(launch, deadline)
-        rendezvous.report_failure(error, deadline)

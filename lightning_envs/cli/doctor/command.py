@@ -1,0 +1,59 @@
+"""Run the examination, and print its result or its failure."""
+
+import contextlib
+import ctypes
+import json
+import os
+import socket
+import sys
+from collections.abc import Iterator
+
+from lightning_envs.core.deadline import timeout_seconds
+from lightning_envs.core.errors import LaunchError
+from lightning_envs.session import session
+
+DEFAULT_SECONDS = 120
+
+
+def run(*, as_json: bool) -> int:
+    from lightning_envs.cli.doctor import examination, text
+
+    try:
+        with _stdout_to_stderr():
+            report = examination.examine(timeout_seconds(default=DEFAULT_SECONDS))
+    except LaunchError as error:
+        host = socket.gethostname()
+        print(f"doctor failed on {host}: {type(error).__name__}: {error}", file=sys.stderr)
+        if as_json and _speaks_for_the_launch():
+            failure = {"ok": False, "host": host, "error": str(error), "ranks": []}
+            print(json.dumps({**failure, "variables": examination.shown_variables()}), flush=True)
+        # As for an uncaught exception, so that the exit handlers do not wait for the other ranks.
+        sys.last_value = error
+        return 1
+    if report is not None:
+        print(json.dumps(report) if as_json else text.render(report), flush=True)
+    return 0
+
+
+def _speaks_for_the_launch() -> bool:
+    try:
+        return session().launch().rank == 0
+    except LaunchError:
+        names = (launcher._rank_variable or "" for launcher in session().launchers.all().values())
+        rank = next((os.environ[name].strip() for name in names if name in os.environ), "")
+        return not rank.isdecimal() or int(rank) == 0
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Gloo and NCCL write to the descriptor itself."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        ctypes.CDLL(None).fflush(None)
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,14 @@
+"""The record of what the scheduler said."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Job:
+    """A job or an array task, which keeps its name when it is run again."""
+
+    name: str
+    # Counts from 0.
+    attempt: int
+    cluster: str | None = None
+    submit_folder: str | None = None

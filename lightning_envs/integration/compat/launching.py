@@ -1,0 +1,82 @@
+"""The places where Lightning settles its processes, and what a strategy knows of them."""
+
+import functools
+import sys
+from collections.abc import Callable
+
+from lightning_envs.integration.compat.patching import START_CHILDREN, Around, check_state, wrap_all
+
+_CONNECTOR_STATE = (
+    *("_accelerator_flag", "_strategy_flag", "_cluster_environment_flag"),
+    *("_devices_flag", "_num_nodes_flag", "_parallel_devices"),
+)
+
+
+def wrap_launching(
+    package: str,
+    *,
+    choose_devices: Around,
+    finish_strategy: Around,
+    start_children: Around,
+    set_up_environment: Around,
+    sampler_arguments: Around,
+    form_group: Around,
+    guess_rank: Around,
+) -> None:
+    is_fabric = package.endswith("fabric")
+    connector = (
+        "connector:_Connector" if is_fabric else "trainer.connectors.accelerator_connector:_AcceleratorConnector"
+    )
+    check_state(package, connector, _CONNECTOR_STATE)
+    check_state(package, "strategies.ddp:DDPStrategy", ("_start_method", "_timeout"))
+    arounds = {
+        f"{connector}._set_parallel_devices_and_init_accelerator": choose_devices,
+        f"{connector}._lazy_init_strategy": finish_strategy,
+        START_CHILDREN: start_children,
+        "strategies.strategy:Strategy.setup_environment": set_up_environment,
+        "strategies.ddp:DDPStrategy.distributed_sampler_kwargs": sampler_arguments,
+    }
+    if is_fabric:
+        arounds["utilities.distributed:_init_dist_connection"] = form_group
+        arounds["utilities.rank_zero:_get_rank"] = guess_rank
+    wrap_all(package, "launching", arounds)
+
+
+def set_early_rank(package: str, rank: object) -> None:
+    # Old releases of Lightning keep their own copy of the function.
+    for name in (f"{package}.utilities.rank_zero", "lightning_utilities.core.rank_zero"):
+        if name in sys.modules:
+            sys.modules[name].rank_zero_only.rank = rank
+
+
+def defer_early_rank(package: str, settle: Callable[[], None]) -> None:
+    """Have `settle` called when the rank is first looked at."""
+    rank_zero_only = sys.modules[f"{package}.utilities.rank_zero"].rank_zero_only
+    guess = rank_zero_only.rank
+
+    def rank() -> int:
+        if isinstance(rank_zero_only.rank, _LateRank):
+            set_early_rank(package, guess)
+            settle()
+        return int(rank_zero_only.rank)
+
+    if not isinstance(guess, _LateRank):
+        set_early_rank(package, _LateRank(rank))
+
+
+@functools.total_ordering
+class _LateRank:
+    def __init__(self, rank: Callable[[], int]) -> None:
+        self._rank = rank
+
+    def __index__(self) -> int:
+        return self._rank()
+
+    def __eq__(self, other: object) -> bool:
+        return self._rank() == other
+
+    def __lt__(self, other: int) -> bool:
+        return self._rank() < other
+
+    def __repr__(self) -> str:
+        return repr(self._rank())

@@ -1,0 +1,81 @@
+"""Check that Lightning has the names that we rely on, and wrap its functions."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from lightning_envs.core import settings
+
+# Receives the original function, then the call's own arguments.
+Around = Callable[..., Any]
+
+START_CHILDREN = "strategies.launchers.subprocess_script:_SubprocessScriptLauncher._call_children_scripts"
+_MARK = "_lightning_envs_wrapped"
+
+
+class UnknownLightning(Exception):
+    """A name that we rely on is gone."""
+
+
+def lookup(package: str, path: str) -> tuple[Any, str]:
+    """Resolve `module:Class.name` or `module:name` to the object that holds the name, and the name."""
+    module, _, attributes = path.partition(":")
+    *owners, name = attributes.split(".")
+    owner: Any = sys.modules.get(f"{package}.{module}")
+    for attribute in owners:
+        owner = getattr(owner, attribute, None)
+    if not hasattr(owner, name):
+        raise UnknownLightning(f"{package}.{path} is gone")
+    return owner, name
+
+
+def check_state(package: str, path: str, names: tuple[str, ...]) -> None:
+    """Instance attributes exist only on instances, so look for them in the class's code."""
+    cls = getattr(*lookup(package, path))
+    functions = [inspect.unwrap(f) for base in cls.__mro__ for f in vars(base).values() if inspect.isfunction(f)]
+    if gone := set(names) - {name for function in functions for name in function.__code__.co_names}:
+        raise UnknownLightning(f"{cls.__module__}.{cls.__name__} no longer has {', '.join(sorted(gone))}")
+
+
+def is_wrapped(package: str, subject: str) -> bool:
+    """Noted on Lightning's own module, since a wrapper lasts as long as that does."""
+    return subject in getattr(sys.modules.get(package), _MARK, ())
+
+
+def wrap_all(package: str, subject: str, arounds: dict[str, Around]) -> None:
+    """Wrap all of the functions, or none if one is missing."""
+    for (owner, name), around in [(lookup(package, path), around) for path, around in arounds.items()]:
+        original = getattr(owner, name)
+        if isinstance(original, property):
+            setattr(owner, name, property(_wrapped(original.fget, around)))
+            continue
+        wrapped = _wrapped(original, around)
+        setattr(owner, name, wrapped)
+        if isinstance(owner, ModuleType):
+            _replace_copies(name, original, wrapped)
+    vars(sys.modules[package]).setdefault(_MARK, set()).add(subject)
+
+
+def _wrapped(original: Any, around: Around) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return original(*args, **kwargs) if settings.is_off() else around(original, *args, **kwargs)
+
+    return wrapper
+
+
+def _replace_copies(name: str, original: object, wrapped: object) -> None:
+    """Lightning's modules have already imported the function by name."""
+    for module_name, module in list(sys.modules.items()):
+        if (
+            module_name.startswith(("lightning", "pytorch_lightning"))
+            and getattr(module, "__dict__", {}).get(name) is original
+        ):
+            setattr(module, name, wrapped)
+
+
+def inherits(cls: type, *names: str) -> bool:
+    return any(base.__name__ in names for base in cls.__mro__)

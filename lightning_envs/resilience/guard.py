@@ -1,0 +1,95 @@
+"""Stop all ranks together after a signal, and have the job run again."""
+
+import logging
+import signal
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from lightning_envs.core.deadline import Deadline
+from lightning_envs.core.job import Job
+from lightning_envs.core.log import log
+from lightning_envs.rendezvous.exchange import Post
+from lightning_envs.rendezvous.rendezvous import Rendezvous
+from lightning_envs.resilience.agreement import Agreement
+from lightning_envs.resilience.signals import Signals, blocked
+from lightning_envs.schedulers.base import Scheduler
+
+_SECONDS_FOR_THE_SCHEDULER_TO_END_US = 5.0
+
+
+class Guard:
+    """Watches over one stretch of training. `rendezvous` is None for a single process."""
+
+    def __init__(self, signals: Signals, scheduler: Scheduler, job: Job, rendezvous: Rendezvous | None) -> None:
+        self.signals = signals
+        self.job = job
+        self._scheduler = scheduler
+        self._rendezvous = rendezvous
+        self._agreement: Agreement | None = None
+
+    def watch(self, name: str) -> None:
+        if self._rendezvous is not None:
+            self._agreement = Agreement(self._rendezvous, name, self.signals.received)
+
+    def stops_at(self, boundary: int) -> bool:
+        """Call this at every boundary, with numbers that rise and mean the same on all ranks."""
+        return bool(self.signals.received) if self._agreement is None else self._agreement.stops_at(boundary)
+
+    def close(self) -> None:
+        if self._agreement is not None:
+            self._agreement.close()
+            self._agreement = None
+
+    def by_rank_zero(self, topic: str, data: object, decide: Callable[[list[Any]], Any]) -> Any:
+        """Once all ranks are here, call `decide` on rank 0 with the data of all, and return its result everywhere."""
+        if self._rendezvous is None:
+            return decide([data])
+
+        def answer(posts: list[Post]) -> list[Any]:
+            return [decide([post.data for post in posts])] * len(posts)
+
+        return self._rendezvous.ask(topic, data, answer, Deadline.start())
+
+    def signals_of_all(self, topic: str) -> set[int]:
+        return set(self.by_rank_zero(topic, list(self.signals.received), lambda lists: list(set().union(*lists))))
+
+    def leave(self, saved: str, by_hand: str, terminated: Callable[[], BaseException]) -> NoReturn:
+        """After the save: requeue unless the job is being terminated, and exit. The texts are for the log."""
+        # Asked only now, since a cancellation may have come during the save.
+        numbers = self.signals_of_all("the end of the save")
+        if signal.SIGTERM in numbers:
+            self._say(f"Got SIGTERM. {saved}. Not requeueing; if the scheduler does, the run resumes. {by_hand}")
+            raise terminated()
+        if numbers & self.signals.held_back.keys():
+            self._say(f"{saved}. Requeueing is up to submitit.")
+            self.signals.received.update(numbers)
+            self.signals.release_submitit()
+        else:
+            self._say(f"Got {signal.Signals(min(numbers)).name}. {saved}. Requeueing job {self.job.name}.")
+            if (failure := self._requeue()) is not None:
+                self._say(f"The job was not requeued: {failure}\n{saved}. {by_hand}", logging.ERROR)
+                raise SystemExit(1)
+        # Exiting first would let the batch script go on, or the launcher kill rank 0, before the scheduler acts.
+        patience = Deadline(_SECONDS_FOR_THE_SCHEDULER_TO_END_US)
+        while signal.SIGTERM not in self.signals.received and not patience.passed:
+            time.sleep(0.05)
+        raise SystemExit(128 + min(numbers))
+
+    def _requeue(self) -> Any:
+        def ask(_: list[Any]) -> str | None:
+            if signal.SIGTERM in self.signals.received:
+                return "it got SIGTERM"
+            # The scheduler answers by sending SIGTERM to the whole job, and its command must live to report success.
+            with blocked({*self.signals.armed, signal.SIGTERM}):
+                return self._scheduler.requeue(self.job)
+
+        try:
+            return self.by_rank_zero("the requeue", None, ask)
+        except RuntimeError:
+            # The requeue has already ended a rank.
+            return None
+
+    def _say(self, message: str, level: int = logging.WARNING) -> None:
+        if self._rendezvous is None or self._rendezvous.launch.rank == 0:
+            log.log(level, "%s", message)

@@ -1,0 +1,1 @@
+"""One class for each scheduler, which owns the job. Standard library only."""

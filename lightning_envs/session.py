@@ -1,0 +1,173 @@
+"""The one owner of a process's state: its launch, its connections, its shared values and its run id."""
+
+import contextlib
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from lightning_envs.core import plugins, roles, settings
+from lightning_envs.core.deadline import Deadline
+from lightning_envs.core.errors import LaunchError, LaunchTimeout
+from lightning_envs.core.job import Job
+from lightning_envs.core.launch import Launch
+from lightning_envs.launchers.detection import NO_LAUNCHER, Launchers
+from lightning_envs.launchers.registered import RegisteredEnvironments
+from lightning_envs.rendezvous.relay import Relay
+from lightning_envs.resilience.signals import Signals
+from lightning_envs.runs import membership
+from lightning_envs.runs.handover import SharedValues
+from lightning_envs.runs.identity import RunIdentity
+from lightning_envs.schedulers.base import Scheduler
+
+if TYPE_CHECKING:
+    from lightning_envs.rendezvous.rendezvous import Rendezvous
+    from lightning_envs.resilience.checkpoints import CheckpointDirectory
+
+T = TypeVar("T")
+_RUN_ID = "run id"
+
+
+class Session:
+    """It imports torch only to meet other ranks, and reads the variables anew until this process has joined a job."""
+
+    def __init__(self) -> None:
+        self.plugins = plugins.Plugins()
+        self.launchers = Launchers(self.plugins)
+        self.registered = RegisteredEnvironments(self.plugins, self.launchers)
+        self.identity = RunIdentity(self.launchers, self.job)
+        self.shared = SharedValues(self.launchers)
+        self.signals = Signals()
+        self.relay = Relay()
+        # The (rank, size) pairs that datasets were given since a Trainer last settled them.
+        self.handed_out: set[tuple[int, int]] = set()
+        # The anchors of a process that has no other workers.
+        self.anchors: dict[str, str] = {}
+        # Lightning asks for callbacks right after it has built a strategy, and passes neither it nor the Trainer.
+        self.latest_arrangement: Any = None
+        # The number of fits of each kind so far, and the checkpoints of those that have ended.
+        self.fits: Counter[str] = Counter()
+        self.finished: list[CheckpointDirectory] = []
+        self._schedulers = [cls() for cls in plugins.own_classes("lightning_envs.schedulers", Scheduler).values()]
+        self._rendezvous: dict[Hashable, Rendezvous] = {}
+        self._said: set[Hashable] = set()
+
+    def launch(self) -> Launch:
+        if (joined := membership.recall()) is not None:
+            return joined.launch
+        if roles.is_worker_of_a_server():
+            return NO_LAUNCHER
+        return self.launchers.detect(self.launchers.observed())
+
+    def requested_launch(self) -> Launch:
+        """For a script that asks for one of our classes: that outweighs its hiding of a launcher."""
+        launch = self.launch()
+        if launch is NO_LAUNCHER and not roles.is_worker_of_a_server():
+            for name in self.launchers.hidden(os.environ):
+                return self.launchers.read(name, self.launchers.observed()) or launch
+        return launch
+
+    def scheduler(self) -> Scheduler:
+        for scheduler in self._schedulers:
+            # One whose variables are broken is still the one.
+            with contextlib.suppress(LaunchError):
+                if scheduler.read(os.environ) is None:
+                    continue
+            return scheduler
+        return Scheduler()
+
+    def job(self) -> Job | None:
+        return self.scheduler().read(os.environ)
+
+    def known_run_id(self, launch: Launch) -> str | None:
+        joined = membership.recall()
+        return self.shared.recall(_RUN_ID, launch) or (joined.run_id if joined is not None else None)
+
+    def run_id(self, launch: Launch) -> str:
+        if (value := self.identity.named() or self.shared.recall(_RUN_ID, launch)) is not None:
+            return value
+        value = self.known_run_id(launch)
+        if value is None and launch.world_size > 1:
+            value = self.meet(launch, Deadline.start()).run_id
+        elif value is None:
+            self.identity.keep(value := self.identity.choose(self.identity.recall()))
+        self.shared.remember(_RUN_ID, value, launch)
+        return value
+
+    def held(self, launch: Launch) -> "Rendezvous | None":
+        rendezvous = self._rendezvous.get(_key(launch))
+        return rendezvous if rendezvous is not None and rendezvous.nonce else None
+
+    def meet(self, launch: Launch, deadline: Deadline) -> "Rendezvous":
+        """Return the launch's rendezvous, holding it first if need be."""
+        if (rendezvous := self.held(launch)) is None:
+            _check_can_meet(launch)
+            with self.telling_the_others(launch, only_if_connected=True):
+                rendezvous = self._connect(launch, deadline)
+                known = self.identity.named() or self.known_run_id(launch) or self.identity.recall()
+                rendezvous.complete(known, self.identity.choose, deadline)
+                if launch.local_rank == 0:
+                    self.identity.keep(rendezvous.run_id)
+        self.relay.drop()
+        return rendezvous
+
+    def detect_for_all(self, detect: Callable[[], T]) -> T:
+        """Call `detect`. If one bad setting is all that makes it fail, the other ranks can still be told."""
+        try:
+            return detect()
+        except LaunchError:
+            launch = NO_LAUNCHER
+            with contextlib.suppress(LaunchError):
+                launch = self.launchers.detect({**os.environ, "MASTER_ADDR": "", "MASTER_PORT": "", settings.MODE: ""})
+            with self.telling_the_others(launch):
+                raise
+
+    @contextlib.contextmanager
+    def telling_the_others(self, launch: Launch, *, only_if_connected: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except LaunchError as error:
+            failure = error
+            unconnected = only_if_connected and _key(launch) not in self._rendezvous
+            if launch.world_size > 1 and not (unconnected or isinstance(error, LaunchTimeout)):
+                self.relay.hold(lambda deadline: self._connect(launch, deadline).report_failure(failure, deadline))
+            raise
+
+    def first_time(self, event: Hashable) -> bool:
+        is_first = event not in self._said
+        self._said.add(event)
+        return is_first
+
+    def warn_once(self, message: str) -> None:
+        if self.first_time(message):
+            warnings.warn(message, stacklevel=2)
+
+    def _connect(self, launch: Launch, deadline: Deadline) -> "Rendezvous":
+        from lightning_envs.rendezvous.rendezvous import Rendezvous
+
+        if _key(launch) not in self._rendezvous:
+            self._rendezvous[_key(launch)] = Rendezvous(launch, self.launchers.of(launch), self.scheduler(), deadline)
+        return self._rendezvous[_key(launch)]
+
+
+def _key(launch: Launch) -> Hashable:
+    # Beside an identity the port is left out, since it may be our own export or a user's later one.
+    return launch.launcher, launch.identity or launch.main_port, launch.rank, launch.world_size
+
+
+def _check_can_meet(launch: Launch) -> None:
+    if launch.provisional:
+        raise LaunchError(
+            "NODE_RANK is set, so the number of ranks is not known until the Trainer starts them.\n"
+            "Make this call later, or set RANK to the node's index and WORLD_SIZE to the number of nodes instead."
+        )
+    if launch.world_size > 1 and roles.data_worker() is not None:
+        raise LaunchError("A DataLoader worker cannot meet the other ranks.\nMake this call before the workers start.")
+
+
+_current = Session()
+
+
+def session() -> Session:
+    return _current

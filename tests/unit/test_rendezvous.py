@@ -1,0 +1,203 @@
+"""Several ranks as real processes on loopback. These need neither root nor a cluster."""
+
+import multiprocessing
+import os
+import random
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import lightning_envs as envs
+from lightning_envs.core.deadline import Deadline
+from lightning_envs.core.route import derive_ports
+from lightning_envs.rendezvous import coordinator
+from lightning_envs.resilience.agreement import Agreement
+from lightning_envs.session import session
+from tests.unit.environs import enter, preset, srun
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+FORK = multiprocessing.get_context("fork")
+
+
+class Rank:
+    """A process that calls `work`. Its outcome is the value, the exception as text, or the signal that ended it."""
+
+    def __init__(self, work, environ):
+        self._results, sending = FORK.Pipe(duplex=False)
+        self.process = FORK.Process(target=self._run, args=(work, environ, sending), daemon=True)
+        self.process.start()
+        sending.close()
+
+    @staticmethod
+    def _run(work, environ, sending):
+        enter({"LIGHTNING_ENVS_TIMEOUT": "30", **environ})
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            sending.send(work())
+        except BaseException as error:
+            sending.send(f"{type(error).__name__}: {error}")
+            # A forked process runs no exit handlers.
+            session().relay._send(os.getpid())
+
+    def outcome(self, seconds=60):
+        try:
+            assert self._results.poll(seconds), "it hangs"
+            return self._results.recv()
+        except EOFError:
+            self.process.join(10)
+            return signal.Signals(-self.process.exitcode)
+
+
+@pytest.fixture(autouse=True)
+def _no_rank_is_left():
+    yield
+    for process in FORK.active_children():
+        process.kill()
+
+
+@pytest.fixture
+def by_hand():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    return lambda rank, size, **more: preset(rank, size, **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, **more})
+
+
+def run(work, environs):
+    return [rank.outcome() for rank in [Rank(work, environ) for environ in environs]]
+
+
+def meet():
+    return session().meet(envs.current(), Deadline.start())
+
+
+def layout():
+    launch = meet().launch
+    return launch.node_rank, launch.num_nodes, launch.local_world_size, launch.even
+
+
+def wait_for(name):
+    deadline = Deadline(30)
+    while not Path(name).exists():
+        assert not deadline.passed, f"{name} never came"
+        time.sleep(0.01)
+
+
+def test_the_nodes_are_worked_out(by_hand):
+    environs = [by_hand(rank, 3, LOCAL_RANK=local_rank) for rank, local_rank in enumerate([0, 1, 0])]
+    assert run(layout, environs) == [(0, 2, 2, False), (0, 2, 2, False), (1, 2, 1, False)]
+
+
+def test_values_and_the_run_id_are_the_same_on_all_ranks(by_hand):
+    def work():
+        time.sleep(0.3 * (envs.current().rank == 0))
+        return envs.share("pid", os.getpid), envs.run_id(), envs.share("large", lambda: "x" * 10**5)
+
+    ranks = [Rank(work, by_hand(rank, 4)) for rank in range(4)]
+    (outcome,) = {rank.outcome() for rank in ranks}
+    assert (outcome[0], len(outcome[2])) == (ranks[0].process.pid, 10**5)
+
+
+def test_a_process_group_forms_on_the_store(by_hand):
+    def work():
+        total = torch.tensor(envs.init_process_group("gloo").rank + 1)
+        dist.all_reduce(total)
+        return total.item()
+
+    assert run(work, [by_hand(rank, 3) for rank in range(3)]) == [6, 6, 6]
+
+
+def test_a_port_that_is_taken_is_passed_over():
+    job = os.getpid()
+    taken = derive_ports(f"slurm/{job}/0/0")[0]
+    with socket.create_server(("", taken)):
+        first, second = run(lambda: meet().launch.main_port, [srun((2,), rank, SLURM_JOB_ID=job) for rank in range(2)])
+    assert first == second in set(derive_ports(f"slurm/{job}/0/0")) - {taken}
+
+
+def test_missing_ranks_are_named_to_all(by_hand):
+    for outcome in run(layout, [by_hand(rank, 4, LIGHTNING_ENVS_TIMEOUT=2 + 20 * rank) for rank in range(2)]):
+        assert outcome.startswith("LaunchTimeout: Missing after 2 s: ranks 2-3 at the rendezvous")
+
+
+@pytest.mark.parametrize(
+    ("places", "message"),
+    [([(0, 3), (1, 3), (1, 3)], "Two processes claim rank 1"), ([(0, 2), (1, 3)], "disagree on the world size")],
+)
+def test_contradictions_end_all_ranks(by_hand, places, message):
+    assert all(message in outcome for outcome in run(layout, [by_hand(*place) for place in places]))
+
+
+def test_an_error_before_the_rendezvous_reaches_the_others():
+    modes = enumerate(["auto", "nonsense"])
+    outcomes = run(
+        envs.run_id, [srun((2,), rank, SLURM_JOB_ID=os.getpid(), LIGHTNING_ENVS=mode) for rank, mode in modes]
+    )
+    assert all("LIGHTNING_ENVS='nonsense' is not valid" in outcome for outcome in outcomes)
+
+
+@pytest.fixture
+def waiting(monkeypatch, by_hand):
+    """Ranks 0 and 1 of three, once rank 0 has read rank 1's post."""
+    admit = coordinator.Coordinator._admit
+
+    def admit_and_tell(*arguments):
+        Path("admitted").touch()
+        return admit(*arguments)
+
+    monkeypatch.setattr(coordinator.Coordinator, "_admit", admit_and_tell)
+    monkeypatch.setattr(coordinator, "_RECEIPT_SECONDS", 1)
+    ranks = [Rank(layout, by_hand(rank, 3, LIGHTNING_ENVS_TIMEOUT=600)) for rank in range(2)]
+    wait_for("admitted")
+    return ranks
+
+
+def test_a_participant_is_killed_while_it_waits(waiting, by_hand):
+    waiting[1].process.kill()
+    assert waiting[1].outcome() == signal.SIGKILL
+    Rank(layout, by_hand(2, 3))
+    assert f"rank 1 on {socket.gethostname()} reported in and then went missing" in waiting[0].outcome()
+
+
+def test_the_coordinator_is_killed_while_a_participant_waits(waiting):
+    waiting[0].process.kill()
+    assert "ended while rank 1 waited for it at the rendezvous" in waiting[1].outcome()
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_ctrl_c_ends_the_wait_of_all(waiting, victim):
+    os.kill(waiting[victim].process.pid, signal.SIGINT)
+    assert all("KeyboardInterrupt" in rank.outcome() for rank in waiting)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_handler_of_sigterm_runs_during_the_wait(request, victim):
+    """Python runs it only if the main thread is not blocked inside the store's client."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("handled"))
+    ranks = request.getfixturevalue("waiting")
+    ranks[victim].process.terminate()
+    assert ranks[victim].outcome() == "SystemExit: handled"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_all_ranks_stop_at_one_boundary(by_hand, seed):
+    def work():
+        rank, received = envs.current().rank, set()
+        pace, agreement = random.Random(seed * 3 + rank), Agreement(meet(), "fit", received)
+        boundary = 1
+        while not agreement.stops_at(boundary) and boundary < 5000:
+            time.sleep(pace.uniform(0, 0.002 * (rank + 1)))
+            boundary += 1
+            if (rank, boundary) == (seed, 20):
+                received.add(signal.SIGUSR1)
+        agreement.close()
+        envs.share("all have stopped", int)
+        return boundary
+
+    (boundary,) = set(run(work, [by_hand(rank, 3) for rank in range(3)]))
+    assert 20 <= boundary < 5000
