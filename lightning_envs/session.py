@@ -48,7 +48,10 @@ class Session:
         self.latest_arrangement: Any = None
         # The number of fits of each kind so far, and the checkpoints of those that have ended.
         self.fits: Counter[str] = Counter()
+        self.fits_before_setup: Counter[str] = Counter()
         self.finished: list[CheckpointDirectory] = []
+        # The fit that we guard.
+        self.fit: Any = None
         self._schedulers = [cls() for cls in plugins.own_classes("lightning_envs.schedulers", Scheduler).values()]
         self._rendezvous: dict[Hashable, Rendezvous] = {}
         self._said: set[Hashable] = set()

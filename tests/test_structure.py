@@ -12,7 +12,7 @@ import pytest
 from lightning_envs import Launcher
 from lightning_envs.core import plugins
 from lightning_envs.integration import patches
-from lightning_envs.integration.compat import launching, loops
+from lightning_envs.integration.compat import launching, training
 from tests.cluster.harness import ROOT
 
 PATHS = {
@@ -71,9 +71,9 @@ def test_each_launcher_has_its_entry_point():
 def test_lightning_still_has_the_private_names_that_we_use(package, monkeypatch):
     """The failure names the one that is gone. Adapt lightning_envs/integration/compat/."""
     import_module(package)
-    for module, wrap in [(launching, launching.wrap_launching)] + [(loops, loops.wrap_training)] * (
+    for module, wrap in [(launching, launching.wrap_launching)] + [(training, training.wrap_training)] * (
         "fabric" not in package
     ):
-        monkeypatch.setattr(module, "wrap_all", lambda _, __, paths: [loops.lookup(package, path) for path in paths])
+        monkeypatch.setattr(module, "wrap_all", lambda _, __, paths: [training.lookup(package, path) for path in paths])
         wrap(package, **dict.fromkeys(list(inspect.signature(wrap).parameters)[1:]))
     assert patches.is_attached(package)

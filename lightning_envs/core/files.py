@@ -30,7 +30,7 @@ def write_atomically(path: Path, content: str, *, durable: bool = False) -> None
 
 
 def parse_record(content: bytes, path: object, version: int, fields: dict[str, type]) -> dict[str, Any]:
-    """Read a stored JSON object that has a format version. The error names the file, which is left as it is."""
+    """Read a stored JSON object of a format up to `version`. The error names the file, which is left as it is."""
     try:
         record = json.loads(content)
     except (ValueError, RecursionError):
@@ -41,7 +41,7 @@ def parse_record(content: bytes, path: object, version: int, fields: dict[str, t
                 f"{path} has format {record['format']}, and this release reads format {version}.\n"
                 "Upgrade lightning-envs."
             )
-        if record["format"] == version and all(
+        if record["format"] > 0 and all(
             name in record and isinstance(record[name], kind) for name, kind in fields.items()
         ):
             return record

@@ -29,9 +29,9 @@ def _callbacks(package: str, module: str) -> list[Any]:
         return []
     if session().scheduler().name is None or threading.current_thread() is not threading.main_thread():
         return []
-    from lightning_envs.integration import callback
+    from lightning_envs.integration import training
 
-    requeue_signal = callback.prepare(package)
+    requeue_signal = training.prepare(package)
     return [] if requeue_signal is None else [import_module(f"{__name__}.{module}").Preemption(requeue_signal)]
 
 

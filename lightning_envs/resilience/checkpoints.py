@@ -18,7 +18,8 @@ import torch
 from lightning_envs.core import files
 from lightning_envs.core.errors import LaunchError
 
-FORMAT = 1
+# Format 2 adds a file for each rank, and to the record what is needed before the script's `setup`.
+FORMAT = 2
 _RECORD = "latest.json"
 _FIELDS = {
     "save": str,
@@ -36,6 +37,12 @@ _SAVE = re.compile(r"step-[0-9]+-[0-9a-f]+")
 def run_folder(default_root_dir: str, run_id: str) -> str:
     root = default_root_dir if "://" in default_root_dir else os.path.abspath(default_root_dir)
     return posixpath.join(root, "requeue_checkpoints", run_id)
+
+
+def directories_of(run: str) -> list["CheckpointDirectory"]:
+    fs, path = fsspec.core.url_to_fs(run)
+    folders = fs.ls(path, detail=False) if fs.isdir(path) else []
+    return [CheckpointDirectory(posixpath.join(run, posixpath.basename(each.rstrip("/")))) for each in sorted(folders)]
 
 
 class CheckpointDirectory:
@@ -60,10 +67,7 @@ class CheckpointDirectory:
 
     def neighbours(self) -> list["CheckpointDirectory"]:
         """The directories of the run's other fits."""
-        run = posixpath.dirname(self.folder)
-        records = self._fs.glob(f"{posixpath.dirname(self._path)}/*/{_RECORD}")
-        directories = (posixpath.join(run, posixpath.basename(posixpath.dirname(record))) for record in records)
-        return [CheckpointDirectory(folder) for folder in directories if folder != self.folder]
+        return [each for each in directories_of(posixpath.dirname(self.folder)) if each.folder != self.folder]
 
     def commit(self, record: dict[str, Any]) -> None:
         """Make a whole save the latest, and only then remove the others."""
@@ -71,7 +75,7 @@ class CheckpointDirectory:
             for path in self._fs.find(f"{self._path}/{record['save']}"):
                 with open(path, "rb") as file:
                     os.fsync(file.fileno())
-        self._write(record)
+        self._write({**record, "format": FORMAT})
         for path in self._fs.ls(self._path, detail=False):
             name = posixpath.basename(path.rstrip("/"))
             if name != record["save"] and _SAVE.fullmatch(name):
@@ -83,22 +87,28 @@ class CheckpointDirectory:
         if (record := self.latest()) is not None and not record["retired"]:
             self._write({**record, "retired": True})
 
-    def save_data_state(self, save: str, rank: int, state: object) -> None:
-        """Lightning's checkpoint has only rank 0's."""
+    def save_part(self, save: str, name: str, state: object) -> None:
+        """Keep beside Lightning's checkpoint what that leaves out."""
+        content = io.BytesIO()
+        torch.save(state, content)
         self._fs.makedirs(f"{self._path}/{save}", exist_ok=True)
-        with self._fs.open(f"{self._path}/{save}/data-{rank}.pt", "wb") as file:
-            torch.save(state, file)
+        self._fs.pipe_file(f"{self._path}/{save}/{name}.pt", content.getvalue())
 
-    def load_data_state(self, save: str, rank: int) -> Any:
+    def load_part(self, save: str, name: str, device: torch.device | None = None) -> Any:
+        """Tensors that were on an accelerator come back on `device`."""
         try:
-            content = self._fs.cat_file(f"{self._path}/{save}/data-{rank}.pt")
+            content = self._fs.cat_file(f"{self._path}/{save}/{name}.pt")
         except FileNotFoundError:
             return None
+
+        def place(storage: Any, location: str) -> Any:
+            return storage if location == "cpu" or device is None else storage.to(device=device)
+
         # This run wrote the file, and a dataset's state may be any object.
-        return torch.load(io.BytesIO(content), weights_only=False)
+        return torch.load(io.BytesIO(content), map_location=place, weights_only=False)
 
     def _write(self, record: dict[str, Any]) -> None:
-        text = json.dumps({**record, "format": FORMAT}, indent=1)
+        text = json.dumps(record, indent=1)
         if self._is_local:
             files.write_atomically(Path(self._path, _RECORD), text, durable=True)
         else:

@@ -16,6 +16,8 @@ from lightning_envs.resilience.signals import Signals, blocked
 from lightning_envs.schedulers.base import Scheduler
 
 _SECONDS_FOR_THE_SCHEDULER_TO_END_US = 5.0
+# A stretch that ends by then, such as a short validation, is not cut off.
+_SECONDS_TO_END_A_STRETCH = 3.0
 
 
 class Guard:
@@ -27,14 +29,30 @@ class Guard:
         self._scheduler = scheduler
         self._rendezvous = rendezvous
         self._agreement: Agreement | None = None
+        self._patience: Deadline | None = None
 
     def watch(self, name: str) -> None:
         if self._rendezvous is not None:
-            self._agreement = Agreement(self._rendezvous, name, self.signals.received)
+            self._agreement = Agreement(self._rendezvous, name)
 
-    def stops_at(self, boundary: int) -> bool:
+    def stops_at(self, boundary: int, *, in_stretch: bool = False, passes: bool = True) -> bool:
         """Call this at every boundary, with numbers that rise and mean the same on all ranks."""
-        return bool(self.signals.received) if self._agreement is None else self._agreement.stops_at(boundary)
+        asks = bool(self.signals.received)
+        if asks and in_stretch:
+            self._patience = self._patience or Deadline(_SECONDS_TO_END_A_STRETCH)
+            asks = self._patience.passed
+        return asks if self._agreement is None else self._agreement.stops_at(boundary, asks=asks, passes=passes)
+
+    def enter_stretch(self, end: int) -> None:
+        """Ranks may pass different numbers of boundaries before `end`."""
+        if self._agreement is not None:
+            self._agreement.enter(end)
+
+    def stops_at_end_of_stretch(self, end: int) -> bool:
+        if self._agreement is None:
+            return False
+        self._agreement.wait_at(end, lambda: self.stops_at(end, in_stretch=True, passes=False))
+        return self.stops_at(end, in_stretch=True)
 
     def close(self) -> None:
         if self._agreement is not None:

@@ -8,18 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import DataLoader
-
+from lightning_envs.resilience import torch_internals
 from lightning_envs.resilience.signals import Signals, blocked
 
 
-def protect(current: Callable[[], Signals], cls: Any = DataLoader) -> None:
-    """Cover torch's loader and every subclass that starts workers its own way, such as torchdata's."""
-    if (start_workers := vars(cls).get("_get_iterator")) and not hasattr(start_workers, "protects_workers"):
-        cls._get_iterator = _protecting(start_workers, current)
-        cls._get_iterator.protects_workers = True
-    for subclass in cls.__subclasses__():
-        protect(current, subclass)
+def protect(current: Callable[[], Signals]) -> None:
+    torch_internals.around_worker_starts(lambda start_workers: _protecting(start_workers, current))
 
 
 def _protecting(start_workers: Callable[[Any], Any], current: Callable[[], Signals]) -> Callable[[Any], Any]:

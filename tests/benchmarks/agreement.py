@@ -10,20 +10,20 @@ from pytorch_lightning.demos.boring_classes import BoringModel
 from reporting import report
 
 from lightning_envs import SlurmNodelistEnvironment
-from lightning_envs.integration.callback import PreemptionHooks
+from lightning_envs.integration.boundaries import Boundaries
 
 own_times = []
-before_batch = PreemptionHooks._before_batch
+before_batch = Boundaries.before_batch
 
 
-def timed_before_batch(*arguments):
+def timed_before_batch(*arguments, **options):
     start = time.perf_counter()
-    result = before_batch(*arguments)
+    result = before_batch(*arguments, **options)
     own_times.append(time.perf_counter() - start)
     return result
 
 
-PreemptionHooks._before_batch = timed_before_batch
+Boundaries.before_batch = timed_before_batch
 
 
 def step_time(auto_requeue):

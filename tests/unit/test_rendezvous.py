@@ -188,9 +188,9 @@ def test_a_handler_of_sigterm_runs_during_the_wait(request, victim):
 def test_all_ranks_stop_at_one_boundary(by_hand, seed):
     def work():
         rank, received = envs.current().rank, set()
-        pace, agreement = random.Random(seed * 3 + rank), Agreement(meet(), "fit", received)
+        pace, agreement = random.Random(seed * 3 + rank), Agreement(meet(), "fit")
         boundary = 1
-        while not agreement.stops_at(boundary) and boundary < 5000:
+        while not agreement.stops_at(boundary, asks=bool(received)) and boundary < 5000:
             time.sleep(pace.uniform(0, 0.002 * (rank + 1)))
             boundary += 1
             if (rank, boundary) == (seed, 20):

@@ -26,6 +26,10 @@ def restore_own_checkpoint(restore: Callable[..., None], connector: Any, path: s
     _trusting(restore, connector, path)
 
 
+def restore_again(trainer: Any, path: str) -> None:
+    _trusting(trainer._checkpoint_connector.restore, path)
+
+
 def _trusting(load: Callable[..., Any], *args: Any) -> Any:
     """torch would refuse the hyperparameter objects in a checkpoint that this run wrote or was told to load."""
     takes_option = "weights_only" in inspect.signature(load).parameters

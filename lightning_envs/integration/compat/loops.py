@@ -1,58 +1,102 @@
-"""Where the fit loop is, and the places in it that no hook of a callback reaches."""
+"""Where the fit loop is, and how to put it there again."""
 
+import contextlib
 import signal
 import sys
+from collections.abc import Iterator
 from typing import Any
-
-from lightning_envs.integration.compat.patching import START_CHILDREN, Around, check_state, lookup, wrap_all
-
-
-def wrap_training(
-    package: str,
-    *,
-    start_children: Around,
-    restore: Around,
-    register_handlers: Around,
-    select_fetcher: Around,
-    run_batch: Around,
-) -> None:
-    epoch_loop = "loops.training_epoch_loop:_TrainingEpochLoop"
-    checkpoints = "trainer.connectors.checkpoint_connector:_CheckpointConnector"
-    for path in (
-        f"{epoch_loop}._should_accumulate",
-        f"{checkpoints}._hpc_resume_path",
-        "loops.fit_loop:_set_sampler_epoch",
-        "utilities.combined_loader:CombinedLoader._state_dicts",
-        "utilities.combined_loader:CombinedLoader._load_state_dicts",
-    ):
-        lookup(package, path)
-    for path, names in {
-        epoch_loop: ("_batches_that_stepped", "_restarting", "max_steps", "val_loop"),
-        "trainer.trainer:Trainer": ("_signal_connector",),
-        "loops.fit_loop:_FitLoop": ("_combined_loader", "_data_fetcher"),
-        "loops.fetchers:_PrefetchDataFetcher": ("batches", "prefetch_batches"),
-    }.items():
-        check_state(package, path, names)
-    wrap_all(
-        package,
-        "training",
-        {
-            START_CHILDREN: start_children,
-            f"{checkpoints}._restore_modules_and_callbacks": restore,
-            "trainer.connectors.signal_connector:_SignalConnector.register_signal_handlers": register_handlers,
-            "loops.fit_loop:_select_data_fetcher": select_fetcher,
-            f"{epoch_loop}.advance": run_batch,
-        },
-    )
 
 
 def is_accumulating(trainer: Any) -> bool:
     return bool(trainer.fit_loop.epoch_loop._should_accumulate())
 
 
-def logged_steps(trainer: Any) -> int:
-    """The step that loggers are given."""
-    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+def batches_done(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_loop.batch_progress.current.ready)
+
+
+def set_batches_done(trainer: Any, count: int) -> None:
+    current = trainer.fit_loop.epoch_loop.batch_progress.current
+    current.ready = current.started = current.processed = current.completed = count
+
+
+def validation_batches_logged(trainer: Any) -> dict[int, int]:
+    """By loader: the step that loggers are given for its next batch."""
+    return dict(trainer.fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader)
+
+
+def progress(trainer: Any) -> dict[str, Any]:
+    fit_loop, val_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
+    return {
+        "epochs": fit_loop.epoch_progress.state_dict(),
+        "epoch": fit_loop.epoch_loop.state_dict(),
+        # True throughout the first epoch after a resume of Lightning's own.
+        "restarting": fit_loop._restarting,
+        "reloaded": (fit_loop._last_train_dl_reload_epoch, val_loop._last_val_dl_reload_epoch),
+        "validated": (val_loop._has_run, validation_batches_logged(trainer)),
+        "accumulate_grad_batches": trainer.accumulate_grad_batches,
+        "should_stop": bool(trainer.should_stop),
+    }
+
+
+def enter_mid_epoch(trainer: Any, saved: dict[str, Any], *, validates_first: bool) -> None:
+    """Call this before the fit loop runs, and `set_progress` before its first batch.
+
+    Lightning guesses where a checkpoint was taken, and then skips or repeats parts of a step. We know where.
+    """
+    fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    _load_progress(trainer, saved)
+    fit_loop._restarting = True
+    epoch_loop.val_loop._has_run = False
+    # Besides guessing, it would warn that the loaders cannot be resumed.
+    epoch_loop.reset = _nothing
+    if validates_first and epoch_loop.max_steps == trainer.global_step:
+        # Or Lightning would return at once, without the last validation.
+        epoch_loop._lightning_envs_max_steps = epoch_loop.max_steps
+        epoch_loop.max_steps += 1
+
+
+def leave_restart(trainer: Any) -> None:
+    """Undo what `enter_mid_epoch` did to get the loops to their first batch."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    vars(epoch_loop).pop("reset", None)
+    epoch_loop.max_steps = vars(epoch_loop).pop("_lightning_envs_max_steps", epoch_loop.max_steps)
+
+
+def set_progress(trainer: Any, saved: dict[str, Any]) -> None:
+    fit_loop, epoch_loop, val_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_loop.val_loop
+    leave_restart(trainer)
+    _load_progress(trainer, saved)
+    for loop in (fit_loop, epoch_loop, val_loop, epoch_loop.automatic_optimization, epoch_loop.manual_optimization):
+        getattr(loop, "on_iteration_done", _nothing)()
+        loop._restarting = False
+    fit_loop._restarting = saved["restarting"]
+    val_loop._has_run, logged = saved["validated"]
+    val_loop._seen_batches_per_dataloader.update(logged)
+    trainer.accumulate_grad_batches, trainer.should_stop = saved["accumulate_grad_batches"], saved["should_stop"]
+
+
+def _load_progress(trainer: Any, saved: dict[str, Any]) -> None:
+    fit_loop = trainer.fit_loop
+    fit_loop.epoch_progress.load_state_dict(saved["epochs"])
+    fit_loop.epoch_loop.load_state_dict(saved["epoch"])
+    fit_loop._last_train_dl_reload_epoch, fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch = saved["reloaded"]
+
+
+def _nothing() -> None:
+    pass
+
+
+@contextlib.contextmanager
+def in_epoch(trainer: Any, epoch: int) -> Iterator[None]:
+    """Have `trainer.current_epoch` say `epoch`."""
+    current = trainer.fit_loop.epoch_progress.current
+    actual = current.processed, current.completed
+    current.processed = current.completed = epoch
+    try:
+        yield
+    finally:
+        current.processed, current.completed = actual
 
 
 def sigterm_exit(trainer: Any) -> BaseException:

@@ -5,7 +5,6 @@ tests/launches/test_requeue.py does the same with real Slurm, for fewer kinds of
 
 import csv
 import json
-import logging
 import os
 import signal
 import threading
@@ -23,14 +22,16 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import lightning_envs
 from lightning_envs import LaunchError
-from lightning_envs.core.log import log
 from lightning_envs.integration import fit
-from lightning_envs.resilience import guard
 from tests.conftest import forget_everything
-from tests.unit.environs import batch, enter
+from tests.resumes.attempts import QUIET, restart
+from tests.unit.environs import enter
 
-QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False, "logger": False}
 pytestmark = pytest.mark.filterwarnings("ignore:.*(workers|resuming from a checkpoint|set_vital|LeafSpec).*")
+
+
+class Entries(list):
+    pass
 
 
 class Model(pl.LightningModule):
@@ -39,7 +40,8 @@ class Model(pl.LightningModule):
         self.save_hyperparameters("lr")
         self.signal_at, self.number = signal_at, number
         self.weight = torch.nn.Parameter(torch.zeros(1))
-        self.seen, self.validated = [], []
+        # Not lists, which a resume would fill with the earlier entries.
+        self.seen, self.validated = Entries(), Entries()
 
     def training_step(self, samples, index):
         self.seen.append((self.current_epoch, self.global_step, samples.tolist()))
@@ -76,34 +78,8 @@ class Stream(IterableDataset):
         return iter(range(12))
 
 
-@pytest.fixture(autouse=True)
-def scontrol(tmp_path, monkeypatch):
-    path = tmp_path / "bin/scontrol"
-    path.parent.mkdir()
-    path.write_text(f'#!/bin/sh\necho "$@" >>{tmp_path}/requeues\n')
-    path.chmod(0o755)
-    enter(batch(PATH=path.parent))
-    monkeypatch.setattr(guard, "_SECONDS_FOR_THE_SCHEDULER_TO_END_US", 0)
-    return path
-
-
-@pytest.fixture
-def messages():
-    lines = []
-    handler = logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
-    log.addHandler(handler)
-    yield lines
-    log.removeHandler(handler)
-
-
 def requeues():
     return Path("requeues").read_text().splitlines() if Path("requeues").exists() else []
-
-
-def restart():
-    forget_everything()
-    enter({"SLURM_RESTART_COUNT": str(int(os.environ.get("SLURM_RESTART_COUNT", 0)) + 1)})
 
 
 def train(model, *, dataset=range(12), workers=0, ckpt_path=None, **said):

@@ -1,0 +1,120 @@
+"""Have a restarted fit's loggers go on where they were."""
+
+import contextlib
+import csv
+import io
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from lightning_envs.core.log import log
+from lightning_envs.integration.compat.patching import inherits
+
+_KINDS = ("CSVLogger", "TensorBoardLogger", "MLFlowLogger", "WandbLogger")
+
+
+def identities(trainer: Any) -> list[dict[str, Any]]:
+    """Where each logger writes, as JSON. For rank 0."""
+    return [
+        {"kind": kind, "version": logger.version, "folder": _folder(logger, kind)} if kind else {"kind": None}
+        for logger, kind in _with_kinds(trainer.loggers)
+    ]
+
+
+def tables(trainer: Any) -> list[bytes | None]:
+    """The content of each CSVLogger's file, which the logger deletes when it is next used. For rank 0."""
+    return [_table(logger) if kind == "CSVLogger" else None for logger, kind in _with_kinds(trainer.loggers)]
+
+
+def go_on(trainer: Any, saved: list[dict[str, Any]], saved_tables: list[bytes | None]) -> list[Any]:
+    """Call this before the loggers are first used. Return those that must not be told the hyperparameters again."""
+    log_dir, final = getattr(trainer.loggers[0], "log_dir", None) if trainer.loggers else None, []
+    for number, ((logger, kind), earlier) in enumerate(zip(_with_kinds(trainer.loggers), saved, strict=False)):
+        if kind is None or kind != earlier["kind"] or earlier["version"] is None:
+            continue
+        if kind == "MLFlowLogger":
+            final += [logger] * (trainer.is_global_zero and _go_on_in_mlflow(logger, earlier["version"]))
+        elif kind == "WandbLogger":
+            _go_on_in_wandb(logger, earlier["version"])
+        else:
+            _go_on_in_folder(logger, kind, earlier)
+        if kind == "CSVLogger" and trainer.is_global_zero:
+            is_same_file = (logger.version, _folder(logger, kind)) == (earlier["version"], earlier["folder"])
+            _keep_rows(logger, (is_same_file and _table(logger)) or saved_tables[number])
+    if log_dir is not None and getattr(trainer.profiler, "dirpath", None) == log_dir:
+        trainer.profiler.dirpath = trainer.loggers[0].log_dir
+    return final
+
+
+@contextlib.contextmanager
+def muted(loggers: list[Any], method: str = "log_metrics") -> Iterator[None]:
+    own = [vars(logger).get(method) for logger in loggers]
+    for logger in loggers:
+        vars(logger)[method] = _ignore
+    try:
+        yield
+    finally:
+        for logger, function in zip(loggers, own, strict=True):
+            vars(logger).pop(method, None)
+            vars(logger).update({method: function} if function else {})
+
+
+def _ignore(*args: object, **kwargs: object) -> None:
+    pass
+
+
+def _with_kinds(loggers: list[Any]) -> list[tuple[Any, str | None]]:
+    return [(logger, next((kind for kind in _KINDS if inherits(type(logger), kind)), None)) for logger in loggers]
+
+
+def _folder(logger: Any, kind: str) -> str | None:
+    if kind not in _KINDS[:2]:
+        return None
+    folder: str = os.path.join(logger.save_dir, logger.name)
+    return folder if "://" in folder else os.path.abspath(folder)
+
+
+def _go_on_in_folder(logger: Any, kind: str, earlier: dict[str, Any]) -> None:
+    """A version that is text was named by the script. A number is the next free one, or the job's."""
+    is_numbered = isinstance(earlier["version"], int) and isinstance(logger.version, int)
+    if is_numbered and logger.version != earlier["version"] and _folder(logger, kind) == earlier["folder"]:
+        used, logger._version, logger._experiment = logger._experiment, earlier["version"], None
+        getattr(used, "close", _ignore)()
+        if hparams := getattr(used, "hparams", None):
+            vars(logger)["_lightning_envs_hparams"] = hparams
+
+
+def _table(logger: Any) -> bytes | None:
+    with contextlib.suppress(FileNotFoundError):
+        return bytes(logger._fs.cat_file(os.path.join(logger.log_dir, "metrics.csv")))
+    return None
+
+
+def _keep_rows(logger: Any, table: bytes | None) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Experiment logs directory")
+        writer = logger.experiment
+    writer.hparams.update(vars(logger).pop("_lightning_envs_hparams", {}))
+    # A kill may have cut the last line short.
+    if table := (table or b"")[: (table or b"").rfind(b"\n") + 1]:
+        logger._fs.pipe_file(writer.metrics_file_path, table)
+        writer.metrics_keys = next(csv.reader(io.StringIO(table.decode(errors="replace"))))
+
+
+def _go_on_in_mlflow(logger: Any, run: str) -> bool:
+    """MLflow refuses a parameter whose value has changed, such as a timestamp."""
+    if logger._run_id is not None:
+        return bool(logger._run_id == run)
+    try:
+        logger._mlflow_client.update_run(run, status="RUNNING")
+    except Exception as error:
+        log.warning("MLflow's run %s cannot be continued, so a new one begins: %s", run, error)
+        return False
+    logger._run_id = run
+    return True
+
+
+def _go_on_in_wandb(logger: Any, run: str) -> None:
+    if logger._experiment is None and not logger._wandb_init.get("id") and not os.environ.get("WANDB_RUN_ID"):
+        logger._id = logger._wandb_init["id"] = run

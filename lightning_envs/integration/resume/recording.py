@@ -1,0 +1,112 @@
+"""One rank's state between two batches of a fit, beyond Lightning's checkpoint."""
+
+import contextlib
+from typing import Any
+
+from lightning_envs.integration.compat import callbacks, loggers, loops, metrics
+from lightning_envs.integration.compat.patching import inherits
+from lightning_envs.integration.resume.data import Data
+from lightning_envs.integration.resume.epoch_starts import EpochStarts
+from lightning_envs.integration.resume.script import Script
+from lightning_envs.integration.resume.validation import Rewind
+from lightning_envs.resilience import attributes, model_state, torch_internals
+from lightning_envs.resilience.guard import Guard
+from lightning_envs.resilience.randomness import Generators, States
+
+
+class Recording:
+    def __init__(self, trainer: Any, guard: Guard, *, records_data: bool) -> None:
+        self._trainer = trainer
+        self._guard = guard
+        self.data = Data(trainer) if records_data else None
+        self.epoch_starts = EpochStarts(trainer)
+        self._random_at_start: States = {}
+        self._before_validation: tuple[dict[str, Any], Rewind] | None = None
+        # By loader: the step up to which a validation that was cut short has logged its batches.
+        self.validation_logged: dict[int, int] = {}
+        self._flaws: list[str] = []
+
+    def start(self, earlier: States) -> None:
+        """`setup` may split the data at random, so it sees the random states of the run's first start."""
+        generators = Generators({}, ())
+        generators.write(earlier)
+        self._random_at_start = generators.read()
+
+    @property
+    def keeps_gradients(self) -> bool:
+        """A strategy that shards them keeps them out of our reach."""
+        return not inherits(type(self._trainer.strategy), "FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy")
+
+    def enter_validation(self) -> None:
+        script = Script(self._trainer)
+        self._before_validation = self._moment(script), Rewind(self._trainer, script)
+
+    def leave_validation(self) -> None:
+        self._before_validation, self.validation_logged = None, {}
+
+    def rewind_validation(self) -> None:
+        if self._before_validation is not None:
+            self._flaws = self._before_validation[1].undo(self._guard)
+        for loader, step in loops.validation_batches_logged(self._trainer).items():
+            self.validation_logged[loader] = max(step, self.validation_logged.get(loader, 0))
+
+    def muting_repeats(self, loader: int) -> contextlib.AbstractContextManager[None]:
+        """Surround a validation batch."""
+        if self.validation_logged and (
+            loops.validation_batches_logged(self._trainer).get(loader, 0) < self.validation_logged.get(loader, 0)
+        ):
+            return loggers.muted(self._trainer.loggers)
+        return contextlib.nullcontext()
+
+    def state(self, *, is_finished: bool) -> dict[str, Any]:
+        """All ranks call this."""
+        trainer, module, script = self._trainer, self._trainer.lightning_module, Script(self._trainer)
+        lists = [("module", name) for name, value in vars(module).items() if type(value) is list and value]
+        state = {
+            **(self._moment(script) if self._before_validation is None else self._before_validation[0]),
+            "start": self._random_at_start,
+            "model_checkpoints": callbacks.model_checkpoint_states(trainer),
+            "groups": model_state.group_names(module, trainer.optimizers),
+            "buffers": model_state.own_buffers(module, trainer.strategy.model),
+            "epoch_starts": self.epoch_starts.state(script),
+            "lists": attributes.plain_values(script.roots, lists),
+        }
+        data, state["data"] = state["data"], None
+        if not is_finished:
+            state["gathered"], state["validation_logged"] = metrics.gathered(trainer), self.validation_logged
+            state["buckets"], state["gradients"] = self._bucket_order(), self._gradients()
+            state["data"] = self.data and {**data, **self.data.state()}
+        return {**state, "flaws": self._flaws}
+
+    def _moment(self, script: Script) -> dict[str, Any]:
+        """The part that a validation changes."""
+        return {
+            "random": script.generators().read(),
+            "progress": loops.progress(self._trainer),
+            "latest": metrics.latest(self._trainer),
+            "torchmetrics": model_state.metric_states(script.slots),
+            "modes": model_state.modes(self._trainer.lightning_module),
+            "data": self.data.before_validation() if self.data else None,
+        }
+
+    def _bucket_order(self) -> list[str] | None:
+        """The sum of two ranks' gradients does not depend on it."""
+        if self._trainer.world_size < 3:
+            return None
+        if getattr(self._trainer.strategy.model, "static_graph", False):
+            self._flaws = [*self._flaws, "with static_graph=True, DDP rounds its first sums differently"]
+            return None
+        try:
+            return torch_internals.bucket_order(self._trainer.strategy.model)
+        except AttributeError as error:
+            self._flaws = [*self._flaws, f"DDP may round its first sum differently on this torch ({error})"]
+            return None
+
+    def _gradients(self) -> dict[str, Any] | None:
+        """None where they are rank 0's."""
+        module = self._trainer.lightning_module
+        if not self.keeps_gradients or (module.automatic_optimization and not loops.is_accumulating(self._trainer)):
+            return {}
+        gradients = model_state.gradients(module)
+        are_alike = self._guard.by_rank_zero("the gradients", attributes.checksum(gradients), lambda c: len({*c}) == 1)
+        return None if are_alike and not self._trainer.is_global_zero else gradients

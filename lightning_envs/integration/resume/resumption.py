@@ -1,0 +1,199 @@
+"""Go on from a save of ours. Lightning has loaded its checkpoint; the methods come in the order of its fit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lightning_envs.core.log import log
+from lightning_envs.integration.compat import approximate, callbacks, checkpoints, loaders, loops, metrics
+from lightning_envs.integration.resume.data import Data
+from lightning_envs.integration.resume.recording import Recording
+from lightning_envs.integration.resume.script import Script
+from lightning_envs.resilience import attributes, model_state, torch_internals
+from lightning_envs.resilience.checkpoints import CheckpointDirectory
+from lightning_envs.resilience.guard import Guard
+
+STEP, VALIDATION, FINISHED = "step", "validation", "finished"
+
+
+@dataclass(frozen=True)
+class Save:
+    directory: CheckpointDirectory
+    record: dict[str, Any]
+
+    @property
+    def path(self) -> str:
+        return self.directory.checkpoint_path(self.record["save"])
+
+    def part(self, name: str, device: torch.device | None = None) -> Any:
+        return self.directory.load_part(self.record["save"], name, device)
+
+
+def resumption_of(trainer: Any, guard: Guard, recording: Recording, save: Save) -> "Resumption":
+    """All ranks call this. A new rank takes an earlier one's state, but for its random numbers."""
+    state = save.part(f"rank-{trainer.global_rank % save.record['world_size']}", trainer.strategy.root_device)
+    is_finished = save.record["stage"] == FINISHED
+    is_whole = state is not None and (is_finished or (state["data"] is not None and recording.data is not None))
+    if not guard.by_rank_zero("the ranks' saved states", is_whole, all):
+        return Resumption(trainer, guard, save)
+    return (_Finished if is_finished else _MidEpoch)(trainer, guard, save, recording, state)
+
+
+class Resumption:
+    """From Lightning's checkpoint alone: at the right step, but not with the same samples or random numbers."""
+
+    def __init__(self, trainer: Any, guard: Guard, save: Save) -> None:
+        self._trainer = trainer
+        self._guard = guard
+        self._save = save
+        self._flaws: list[str] = []
+        self._finish: Callable[[], bool] | None = None
+
+    def restore_optimizers(self, restore: Callable[[], None]) -> None:
+        restore()
+
+    def fetcher_is_made(self, fetcher: Any) -> None:
+        trainer, record = self._trainer, self._save.record
+        if self._finish is not None:
+            return
+        trainer.callback_metrics.update({name: torch.tensor(each) for name, each in record["loop"]["metrics"].items()})
+        if record["stage"] == FINISHED:
+            trainer.should_stop = record["loop"]["should_stop"]
+            return
+        is_same_size = record["world_size"] == trainer.world_size
+        state = self._save.part(f"data-{trainer.global_rank}") if is_same_size else None
+        in_validation = record["stage"] == VALIDATION
+        self._finish = approximate.resume_mid_epoch(
+            trainer, fetcher, state, record["loop"], in_validation=in_validation
+        )
+        cause = "release 0.1 wrote the checkpoint" if record["format"] == 1 else "the data could not be recorded"
+        self._flaws.append(f"{cause}, so random states are lost and only stateful loaders keep their place")
+
+    def before_loop(self) -> None:
+        pass
+
+    def starts_epoch(self) -> bool:
+        """Tell whether Lightning is to start the epoch, which it does not if that is under way."""
+        return True
+
+    def before_batch(self) -> bool:
+        """Tell whether to run the batch. A fit that stopped in validation goes back there first."""
+        runs_batch = self._finish is None or self._finish()
+        flaws = self._guard.by_rank_zero("the resume", self._flaws, lambda lists: sorted(set().union(*lists)))
+        if flaws and self._trainer.is_global_zero:
+            log.warning("This resume is not exact: %s.", "; ".join(flaws[:5]))
+        return runs_batch
+
+    def after_loop(self) -> None:
+        """Called in place of `before_batch` if no batch was left."""
+
+
+class _Exact(Resumption):
+    def __init__(self, trainer: Any, guard: Guard, save: Save, recording: Recording, state: dict[str, Any]) -> None:
+        super().__init__(trainer, guard, save)
+        self._recording = recording
+        self._state = state
+        self._module = trainer.lightning_module
+        self._flaws = list(state["flaws"])
+        self._lacks_optimizers = False
+
+    def restore_optimizers(self, restore: Callable[[], None]) -> None:
+        """Groups that a hook added are not there yet, and the hook may be about to add them again."""
+        groups = model_state.group_names(self._module, self._trainer.optimizers)
+        self._lacks_optimizers = not self._lacks_optimizers and groups != self._state["groups"]
+        if not self._lacks_optimizers:
+            restore()
+
+    def fetcher_is_made(self, fetcher: Any) -> None:
+        pass
+
+    def _restore(self, *, hooks_ran: bool) -> None:
+        """Undo what hooks did a second time, and put back what the checkpoint lacks."""
+        trainer, state = self._trainer, self._state
+        owners = callbacks.owners(trainer).values()
+        hooks_ran = hooks_ran or any(callbacks.overrides(each, "on_fit_start", "on_train_start") for each in owners)
+        if self._guard.by_rank_zero("the second load", hooks_ran or self._lacks_optimizers, any):
+            model_state.set_groups(self._module, trainer.optimizers, state["groups"])
+            checkpoints.restore_again(trainer, self._save.path)
+        self._flaws += self._recording.epoch_starts.put_back(state["epoch_starts"])
+        script = Script(trainer)
+        for path, items in state["lists"].items():
+            if vars(self._module).get(path[1]) == []:
+                attributes.get(script.roots, path).extend(items)
+        model_state.set_modes(self._module, state["modes"])
+        model_state.set_buffers(self._module, state["buffers"])
+        model_state.set_metric_states(script.roots, state["torchmetrics"])
+        callbacks.set_model_checkpoint_states(trainer, state["model_checkpoints"])
+        metrics.set_latest(trainer, state["latest"])
+
+    def _restore_random_states(self) -> None:
+        if self._trainer.global_rank < self._save.record["world_size"]:
+            Script(self._trainer).generators().write(self._state["random"])
+
+
+class _Finished(_Exact):
+    """The script may ask for more epochs now, or go on to another stage."""
+
+    def before_loop(self) -> None:
+        self._restore(hooks_ran=False)
+        self._flaws = []
+        self._trainer.should_stop = self._state["progress"]["should_stop"]
+        self._restore_random_states()
+
+    def after_loop(self) -> None:
+        self._restore_random_states()
+
+
+class _MidEpoch(_Exact):
+    def __init__(self, trainer: Any, guard: Guard, save: Save, recording: Recording, state: dict[str, Any]) -> None:
+        super().__init__(trainer, guard, save, recording, state)
+        self._data: Data = recording.data or Data(trainer)
+        self._data.hold()
+        self._is_resized = save.record["world_size"] != trainer.world_size
+        self._validates_first = save.record["stage"] == VALIDATION
+
+    def before_loop(self) -> None:
+        trainer, state = self._trainer, self._state
+        self._data.rebuild(state["data"])
+        loops.enter_mid_epoch(trainer, state["progress"], validates_first=self._validates_first)
+        if self._is_resized:
+            self._flaws.append(f"the job has {trainer.world_size} ranks, and had {self._save.record['world_size']}")
+            return
+        self._data.resume_early(state["data"])
+        model = trainer.strategy.model
+        if state["buckets"] and sorted(state["buckets"]) == sorted(torch_internals.reduced_parameters(model)):
+            torch_internals.arrange_buckets(model, state["buckets"])
+
+    def starts_epoch(self) -> bool:
+        return False
+
+    def before_batch(self) -> bool:
+        trainer, state, starts = self._trainer, self._state, self._recording.epoch_starts
+        # A hook may hold a collective, so all ranks call the same ones.
+        own = starts.epochs_to_repeat(state["epoch_starts"])
+        epochs = self._guard.by_rank_zero("the hooks to repeat", own, lambda lists: sorted(set().union(*lists)))
+        loaders.set_sampler_epoch(trainer)
+        self._flaws += starts.repeat(state["epoch_starts"], epochs)
+        self._restore(hooks_ran=bool(epochs) or callbacks.overrides(self._module, "on_train_epoch_start"))
+        loops.set_progress(trainer, state["progress"])
+        metrics.set_gathered(trainer, state["gathered"])
+        self._recording.validation_logged = state["validation_logged"]
+        gradients = self._save.part("rank-0")["gradients"] if state["gradients"] is None else state["gradients"]
+        if gradients:
+            model_state.set_gradients(self._module, gradients)
+        if self._is_resized:
+            self._flaws += self._data.resume_resized(state["data"], self._data_of_all_ranks)
+        else:
+            self._flaws += self._data.resume(state["data"])
+        super().before_batch()
+        self._restore_random_states()
+        return not self._validates_first
+
+    def after_loop(self) -> None:
+        loops.leave_restart(self._trainer)
+
+    def _data_of_all_ranks(self) -> list[dict[str, Any]]:
+        cpu = torch.device("cpu")
+        return [self._save.part(f"rank-{rank}", cpu)["data"] for rank in range(self._save.record["world_size"])]

@@ -1,0 +1,195 @@
+"""Attach the guard to Lightning's fit. Each function here runs around one of Lightning's own."""
+
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from lightning_envs.integration import patches
+from lightning_envs.integration.callback import PreemptionHooks, is_inside_a_fit
+from lightning_envs.integration.compat import checkpoints, loaders, patching, training
+from lightning_envs.integration.fit import Fit
+from lightning_envs.resilience import workers
+from lightning_envs.resilience.signals import blocked
+from lightning_envs.session import session
+
+Original = Callable[..., Any]
+
+
+def prepare(package: str) -> int | None:
+    """Take the requeue signal for the Trainer that is being built, and return it; or return None to stay out."""
+    if is_inside_a_fit():
+        return None
+    arrangement = session().latest_arrangement if patches.is_attached(package) else None
+    if (
+        arrangement is None
+        or arrangement.plan.alone
+        or arrangement.request.in_helper
+        or not getattr(arrangement.environment, "auto_requeue", True)
+        or session().job() is None
+        or not _wrap_loops(package)
+    ):
+        session().signals.disarm()
+        return None
+    number = int(getattr(arrangement.environment, "requeue_signal", signal.SIGUSR1))
+    session().signals.arm(number)
+    workers.protect(lambda: session().signals)
+    arrangement.handles_preemption = True
+    return number
+
+
+def _wrap_loops(package: str) -> bool:
+    if patching.is_wrapped(package, "training"):
+        return True
+    try:
+        training.wrap_training(
+            package,
+            start_children=_start_children,
+            set_up=_set_up,
+            restore=_restore,
+            restore_optimizers=_restore_optimizers,
+            register_handlers=_register_handlers,
+            run_fit=_run_fit,
+            build_loaders=_build_loaders,
+            select_fetcher=_select_fetcher,
+            iterate=loaders.iterate,
+            start_epoch=_start_epoch,
+            run_batch=_run_batch,
+            run_validation=_run_validation,
+            run_validation_batch=_run_validation_batch,
+            end_validation_loader=_end_validation_loader,
+        )
+    except patching.UnknownLightning as error:
+        patches.warn_of_unknown_lightning(error)
+        return False
+    return True
+
+
+def _hooks_of(trainer: Any) -> PreemptionHooks:
+    """Lightning appends to the script's own list, which may hold an earlier Trainer's callback."""
+    return next((each for each in reversed(trainer.callbacks) if isinstance(each, PreemptionHooks)), _NO_HOOKS)
+
+
+_NO_HOOKS = PreemptionHooks(0)
+
+
+def _fit_of(trainer: Any) -> Fit | None:
+    """None also while a Tuner has put the callbacks aside."""
+    return _hooks_of(trainer)._fit_of(trainer)
+
+
+def _start_children(original: Original, launcher: Any) -> None:
+    """They take seconds to reach a Trainer, and the signal would kill them meanwhile."""
+    with blocked(session().signals.armed):
+        original(launcher)
+
+
+def _set_up(original: Original, trainer: Any) -> None:
+    if (hooks := _hooks_of(trainer)) is not _NO_HOOKS and (fit := hooks._begin(trainer)) is not None:
+        fit.before_setup()
+    original(trainer)
+
+
+def _restore(original: Original, connector: Any, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+    if (fit := _fit_of(connector.trainer)) is not None and (own := fit.choose_checkpoint(checkpoint_path)) is not None:
+        checkpoints.restore_own_checkpoint(original, connector, own)
+    else:
+        original(connector, checkpoint_path, *args, **kwargs)
+
+
+def _restore_optimizers(original: Original, connector: Any) -> None:
+    if (fit := _fit_of(connector.trainer)) is not None and fit.resumption is not None:
+        fit.resumption.restore_optimizers(lambda: original(connector))
+    else:
+        original(connector)
+
+
+def _register_handlers(original: Original, connector: Any) -> None:
+    """Lightning's SIGTERM handler starts a collective of its own, and lets the script exit with status 0."""
+    users_handler = signal.getsignal(signal.SIGTERM)
+    original(connector)
+    if _fit_of(connector.trainer) is not None:
+        session().signals.note(signal.SIGTERM, users_handler)
+        # `on_fit_start` may have replaced ours.
+        session().signals.arm(_hooks_of(connector.trainer)._requeue_signal)
+
+
+def _run_fit(original: Original, loop: Any) -> None:
+    if (fit := _fit_of(loop.trainer)) is None:
+        original(loop)
+        return
+    fit.setting_up.close()
+    if fit.resumption is not None:
+        fit.resumption.before_loop()
+    original(loop)
+    if fit.resumption is not None:
+        fit.resumption.after_loop()
+    if (boundaries := _hooks_of(loop.trainer)._boundaries) is not None:
+        fit.finish(was_signalled=boundaries.stopped_at_the_end)
+
+
+def _build_loaders(original: Original, loop: Any) -> None:
+    fit, stage = _fit_of(loop.trainer), loaders.stage_of(loop.trainer, loop)
+    if fit is None or fit.recording.data is None or stage is None:
+        original(loop)
+        return
+    with fit.recording.data.building(stage):
+        original(loop)
+
+
+def _select_fetcher(original: Original, trainer: Any, stage: Any) -> Any:
+    # Workers start next, perhaps from a class that was imported only now.
+    workers.protect(lambda: session().signals)
+    fetcher = original(trainer, stage)
+    if (fit := _fit_of(trainer)) is not None:
+        if fit.recording.data is not None:
+            fit.recording.data.attach(loaders.TRAINING if stage == "train" else loaders.VALIDATION)
+        if stage == "train" and fit.resumption is not None:
+            fit.resumption.fetcher_is_made(fetcher)
+    return fetcher
+
+
+def _start_epoch(original: Original, loop: Any) -> None:
+    if (fit := _fit_of(loop.trainer)) is None:
+        original(loop)
+    elif fit.resumption is None or fit.resumption.starts_epoch():
+        # Lightning begins with this, which is not the hooks' doing.
+        loop.setup_data()
+        if fit.recording.data is not None:
+            fit.recording.data.before_epochs_hooks()
+        with fit.recording.epoch_starts.watching():
+            original(loop)
+
+
+def _run_batch(original: Original, loop: Any, *args: Any, **kwargs: Any) -> None:
+    hooks, runs_batch = _hooks_of(loop.trainer), True
+    if (fit := hooks._fit_of(loop.trainer)) is not None and hooks._boundaries is not None:
+        if fit.resumption is not None:
+            runs_batch = fit.resumption.before_batch()
+            fit.resumption = None
+        hooks._boundaries.before_batch(may_stop=runs_batch)
+    if runs_batch:
+        original(loop, *args, **kwargs)
+
+
+def _run_validation(original: Original, loop: Any) -> Any:
+    boundaries = _hooks_of(loop.trainer)._boundaries
+    if boundaries is None or _fit_of(loop.trainer) is None or loaders.stage_of(loop.trainer, loop) is None:
+        return original(loop)
+    return boundaries.run_validation(lambda: original(loop))
+
+
+def _run_validation_batch(original: Original, loop: Any, batch: Any, index: int, loader: int, *args: Any) -> None:
+    fit, boundaries = _fit_of(loop.trainer), _hooks_of(loop.trainer)._boundaries
+    if fit is None or boundaries is None or not boundaries.is_validating:
+        original(loop, batch, index, loader, *args)
+        return
+    boundaries.before_validation_batch()
+    with fit.recording.muting_repeats(loader):
+        original(loop, batch, index, loader, *args)
+
+
+def _end_validation_loader(original: Original, loop: Any) -> None:
+    boundaries = _hooks_of(loop.trainer)._boundaries
+    if _fit_of(loop.trainer) is not None and boundaries is not None and boundaries.is_validating:
+        boundaries.after_validation_loader()
+    original(loop)

@@ -1,0 +1,107 @@
+"""What a model and its optimizers hold between two batches that their `state_dict` leaves out."""
+
+import copy
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_envs.resilience import attributes, torch_internals
+from lightning_envs.resilience.attributes import Path, Roots, Slot
+
+# A larger buffer that is not saved is a constant, such as a mask.
+_MOST_BYTES_A_BUFFER = 2**26
+
+
+def modes(model: torch.nn.Module) -> dict[str, dict[str, bool]]:
+    return {
+        "training": {name: module.training for name, module in model.named_modules()},
+        "requires_grad": {name: parameter.requires_grad for name, parameter in model.named_parameters()},
+    }
+
+
+def set_modes(model: torch.nn.Module, saved: dict[str, dict[str, bool]]) -> None:
+    for flag, things in (("training", model.named_modules()), ("requires_grad", model.named_parameters())):
+        for name, thing in things:
+            if getattr(thing, flag) != saved[flag].get(name, getattr(thing, flag)):
+                setattr(thing, flag, saved[flag][name])
+
+
+def own_buffers(model: torch.nn.Module, wrapper: object) -> dict[str, torch.Tensor]:
+    """Those that no checkpoint has, and all of them where DDP lets the ranks' buffers drift apart."""
+    drift = isinstance(wrapper, DistributedDataParallel) and not wrapper.broadcast_buffers
+    unsaved = torch_internals.unsaved_buffers(model)
+    return {
+        name: buffer
+        for name, buffer in model.named_buffers()
+        if _is_ordinary(buffer) and (drift or (name in unsaved and buffer.nbytes <= _MOST_BYTES_A_BUFFER))
+    }
+
+
+def set_buffers(model: torch.nn.Module, saved: dict[str, torch.Tensor]) -> None:
+    for name, buffer in model.named_buffers():
+        if name in saved and buffer.shape == saved[name].shape and not torch.equal(buffer.cpu(), saved[name].cpu()):
+            buffer.detach().copy_(saved[name])
+
+
+def gradients(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+
+
+def set_gradients(model: torch.nn.Module, saved: dict[str, torch.Tensor]) -> None:
+    for name, parameter in model.named_parameters():
+        parameter.grad = saved[name].to(parameter.device) if name in saved else None
+
+
+def samples(model: torch.nn.Module) -> list[torch.Tensor]:
+    """A few values of each tensor: enough to notice that the weights were swapped, with no wait for a GPU."""
+    return [
+        each.detach().flatten()[:16].clone() for each in (*model.parameters(), *model.buffers()) if _is_ordinary(each)
+    ]
+
+
+def group_names(model: torch.nn.Module, optimizers: Sequence[Any]) -> list[list[list[str | None]]]:
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    return [[[names.get(id(each)) for each in group["params"]] for group in o.param_groups] for o in optimizers]
+
+
+def set_groups(model: torch.nn.Module, optimizers: Sequence[Any], saved: list[list[list[str | None]]]) -> None:
+    """Give the optimizers the parameter groups that they had. Their settings are for `load_state_dict` to fill in."""
+    parameters: dict[str | None, Any] = dict(model.named_parameters())
+    for optimizer, groups, now in zip(optimizers, saved, group_names(model, optimizers), strict=False):
+        if groups != now and all(name in parameters for group in groups for name in group):
+            settings = [*optimizer.param_groups, *optimizer.param_groups[-1:] * len(groups)]
+            optimizer.param_groups[:] = [
+                {**setting, "params": [parameters[name] for name in group]}
+                for setting, group in zip(settings, groups, strict=False)
+            ]
+
+
+def metric_states(slots: Iterable[Slot]) -> dict[Path, dict[str, Any]]:
+    """Copies of what the torchmetrics among `slots` have gathered."""
+    cls = getattr(sys.modules.get("torchmetrics"), "Metric", ())
+    return {
+        path: {name: _copied(getattr(metric, name)) for name in (*metric._defaults, "_update_count")}
+        for path, metric, _ in slots
+        if issubclass(type(metric), cls)
+    }
+
+
+def set_metric_states(roots: Roots, saved: dict[Path, dict[str, Any]]) -> None:
+    for path, state in saved.items():
+        try:
+            metric = attributes.get(roots, path)
+        except LookupError:
+            continue
+        if metric is not None:
+            vars(metric).update({name: _copied(value) for name, value in state.items()}, _computed=None)
+
+
+def _copied(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, torch.Tensor) else copy.copy(value)
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not tensor.is_meta

@@ -1,0 +1,110 @@
+"""The states of random number generators: the process's own, and those that a script keeps in its objects."""
+
+import importlib
+import pickle
+import random
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from lightning_envs.resilience import attributes, torch_internals
+from lightning_envs.resilience.attributes import Path, Roots
+
+# By path: the kind of generator, and its state. Bytes compare quickly, and cross between processes without a file.
+States = dict[Path, tuple[str, bytes]]
+
+_TORCH: Path = ("torch",)
+_PYTHON: Path = ("random",)
+_NUMPY: Path = ("numpy.random",)
+
+
+class Generators:
+    """The process's generators, and those among the `slots` of `roots`. Of accelerators, only `device` counts."""
+
+    def __init__(self, roots: Roots, slots: Iterable[attributes.Slot], device: torch.device | None = None) -> None:
+        self._roots = roots
+        self._found: dict[Path, Any] = {_TORCH: torch.default_generator, _PYTHON: random}
+        for slot in slots:
+            if _kind(slot.value) == "torch" and slot.value.device.type not in ("cpu", getattr(device, "type", None)):
+                continue
+            if _kind(slot.value) is not None:
+                self._found[slot.path] = slot.value
+        if device is not None and hasattr(getattr(torch, device.type, None), "get_rng_state"):
+            self._found[(device.type,)] = _OfDevice(device)
+
+    @classmethod
+    def within(cls, **parts: object) -> "Generators":
+        """Those in the objects, and among the globals of the modules that define them."""
+        modules = attributes.globals_of(*parts.values())
+        roots = {**parts, **modules}
+        return cls(roots, attributes.walk(roots, shallow=modules))
+
+    def read(self) -> States:
+        states = {path: _read(generator) for path, generator in self._found.items()}
+        if (numpy_random := sys.modules.get("numpy.random")) is not None:
+            states[_NUMPY] = _read(numpy_random)
+        return states
+
+    def write(self, states: Mapping[Path, tuple[str, bytes]]) -> None:
+        for path, (kind, state) in states.items():
+            generator = importlib.import_module("numpy.random") if path == _NUMPY else self._found.get(path)
+            if generator is None and len(path) > 1 and (generator := _make(kind)) is not None:
+                # The script makes it when it first needs it.
+                attributes.put(self._roots, path, generator)
+            if generator is not None and _read(generator)[0] == kind:
+                _write(generator, kind, state)
+
+
+class _OfDevice:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def get_state(self) -> Any:
+        return getattr(torch, self.device.type).get_rng_state(self.device)
+
+    def set_state(self, state: torch.Tensor) -> None:
+        getattr(torch, self.device.type).set_rng_state(state, self.device)
+
+
+def _kind(value: object) -> str | None:
+    cls = type(value)
+    if issubclass(cls, random.Random):
+        return None if issubclass(cls, random.SystemRandom) else "python"
+    if cls is torch.Generator:
+        return "torch"
+    is_numpys = cls.__name__ in ("RandomState", "Generator") and cls.__module__.startswith("numpy.random")
+    return "numpy" if is_numpys else None
+
+
+def _read(generator: Any) -> tuple[str, bytes]:
+    if isinstance(generator, torch.Generator | _OfDevice):
+        return f"torch {generator.device.type}", torch_internals.tensor_bytes(generator.get_state())
+    if generator is random or isinstance(generator, random.Random):
+        return "python", pickle.dumps(generator.getstate())
+    if hasattr(generator, "bit_generator") and hasattr(generator.bit_generator, "state"):
+        return type(generator.bit_generator).__name__, pickle.dumps(generator.bit_generator.state)
+    return "RandomState", pickle.dumps(generator.get_state(legacy=False))
+
+
+def _write(generator: Any, kind: str, state: bytes) -> None:
+    if kind.startswith("torch"):
+        generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif kind == "python":
+        generator.setstate(pickle.loads(state))
+    elif kind == "RandomState":
+        generator.set_state(pickle.loads(state))
+    else:
+        generator.bit_generator.state = pickle.loads(state)
+
+
+def _make(kind: str) -> Any:
+    if kind.startswith("torch"):
+        return torch.Generator() if kind == "torch cpu" else None
+    if kind == "python":
+        return random.Random()
+    numpy_random = importlib.import_module("numpy.random")
+    if (cls := getattr(numpy_random, kind, None)) is None:
+        return None
+    return cls() if kind == "RandomState" else numpy_random.Generator(cls())
