@@ -18,6 +18,7 @@ class Plugins:
     """Scans the installed packages once, and loads each entry point once."""
 
     def __init__(self) -> None:
+        self.faults: list[str] = []
         self._loaded: dict[tuple[str, str, str], Any] = {}
 
     @functools.cached_property
@@ -37,20 +38,23 @@ class Plugins:
                 if not any(base.__name__ == base_name for base in getattr(cls, "__mro__", ())):
                     raise TypeError(f"{entry.value} is not a subclass of {base_name}")
                 self._loaded[_key(entry)] = make(cls)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 # A plugin that imports Lightning, whose hook asks for the plugin, gets another try afterwards.
-                if not any(map(_is_loading, ("lightning", "lightning_fabric", "pytorch_lightning", _module(entry)))):
+                is_a_circle = isinstance(error, ImportError | AttributeError) and "partially initialized" in str(error)
+                packages = ("lightning", "lightning_fabric", "pytorch_lightning", _module(entry))
+                if not (is_a_circle and any(map(_is_loading, packages))):
                     self.discard(entry, error)
         return self._loaded.get(_key(entry))
 
     def is_settled(self, entry: metadata.EntryPoint) -> bool:
         return _key(entry) in self._loaded
 
-    def discard(self, entry: metadata.EntryPoint, error: Exception) -> None:
+    def discard(self, entry: metadata.EntryPoint, error: BaseException) -> None:
         self._loaded[_key(entry)] = None
-        warnings.warn(
-            f"Skipping the broken entry point {entry.name!r} of {entry.group} ({entry.value}): {error!r}", stacklevel=2
+        self.faults.append(
+            f"Skipping the broken entry point {entry.name!r} of {entry.group} ({entry.value}): {error!r}"
         )
+        warnings.warn(self.faults[-1], stacklevel=2)
 
 
 def is_ours(entry: metadata.EntryPoint) -> bool:

@@ -1,6 +1,7 @@
 """Choose the innermost launcher: the one answer for the Trainer, the early rank, the helpers and `doctor`."""
 
 import contextlib
+import functools
 import itertools
 import os
 from dataclasses import replace
@@ -57,7 +58,7 @@ class Launchers:
             return sibling
         if chosen == "independent":
             return INDEPENDENT
-        if chosen not in self.all():
+        if chosen not in self.all() or self._is_an_environments_name(chosen):
             return self._innermost(environ) or NO_LAUNCHER
         if (launch := self.read(chosen, environ)) is None:
             raise LaunchError(
@@ -87,6 +88,7 @@ class Launchers:
             launcher=name,
             main_address=launch.main_address or variables.main_address(environ),
             main_port=launch.main_port or variables.main_port(environ),
+            may_start_siblings=launch.may_start_siblings or self.is_outside(name),
         )
 
     def task_marks(self, environ: Environ) -> list[str]:
@@ -119,7 +121,7 @@ class Launchers:
             claims = [
                 launch
                 for name, launcher in peers
-                if (found is None or (_may_hold_another(found) and launcher._overrules(environ, found)))
+                if (found is None or (self._may_hold_another(found) and launcher._overrules(environ, found)))
                 and not launcher._why_hidden(environ)
                 and (launch := self.read(name, environ)) is not None
             ]
@@ -131,14 +133,28 @@ class Launchers:
             found = claims[0] if claims else found
         return found
 
+    def _may_hold_another(self, launch: Launch) -> bool:
+        """Only a task that may stand for a whole node starts launchers that leave no marks."""
+        is_a_node = launch.may_start_siblings and not self.is_outside(launch.launcher or "")
+        return (is_a_node or launch.world_size == 1) and not launch.left_to_lightning
+
+    def _is_an_environments_name(self, name: str) -> bool:
+        """An outside environment class keeps its name if that becomes one of our launchers'."""
+        entries = self._installed.entries[plugins.ENVIRONMENTS]
+        return not self.is_outside(name) and any(e.name.lower() == name and not plugins.is_ours(e) for e in entries)
+
     def _load(self) -> None:
         # Our own are found by their files as well: there may be no metadata, or that of an older editable install.
         found = {name: cls() for name, cls in plugins.own_classes(__package__, Launcher).items()}
         entries = self._installed.entries[plugins.LAUNCHERS]
-        # An outside launcher keeps its name if that becomes one of ours.
+        self._entries = {}
         for entry in sorted(entries, key=plugins.is_ours, reverse=True):
-            if (launcher := self._installed.load(entry, "Launcher", _instantiate)) is not None:
-                found[entry.name.lower()], self._entries[entry.name.lower()] = launcher, entry
+            name = entry.name.lower()
+            launcher = self._installed.load(entry, "Launcher", functools.partial(_instantiate, name))
+            # Of two with one name, the outside one wins, unless only the other claims this process.
+            is_rival = name in found and not plugins.is_ours(entry)
+            if launcher is not None and not (is_rival and _claims(found[name]) and not _claims(launcher)):
+                found[name], self._entries[name] = launcher, entry
         self._by_name = dict(sorted(found.items(), key=lambda pair: (-pair[1].depth, pair[0])))
         self._settled = all(map(self._installed.is_settled, entries))
 
@@ -156,15 +172,23 @@ class Launchers:
         self._settled = False
 
 
-def _may_hold_another(launch: Launch) -> bool:
-    """Only a task that may stand for a whole node starts launchers that leave no marks."""
-    return (launch.may_start_siblings or launch.world_size == 1) and not launch.left_to_lightning
+def _claims(launcher: Launcher) -> bool:
+    try:
+        return launcher.read(os.environ) is not None
+    except Exception:
+        return True
 
 
-def _instantiate(cls: type[Launcher]) -> Launcher:
+def _instantiate(name: str, cls: type[Launcher]) -> Launcher:
     launcher = cls()
+    if name in settings.MODES:
+        raise ValueError(f"its name is taken by LIGHTNING_ENVS={name}")
+    if cls.read is Launcher.read:
+        raise TypeError("it does not define read()")
     if not isinstance(launcher.depth, int):
         raise TypeError(f"its depth is {launcher.depth!r}, not a whole number")
+    if not isinstance(launcher.shown_variables, tuple | list):
+        raise TypeError(f"its shown_variables is {launcher.shown_variables!r}, not a tuple of names")
     return launcher
 
 

@@ -1,6 +1,5 @@
 """Outside `ClusterEnvironment` classes that are registered without a `Launcher`. They are asked before any launcher."""
 
-import contextlib
 import sys
 from importlib.metadata import EntryPoint
 from typing import Any
@@ -50,22 +49,16 @@ class RegisteredEnvironments:
         return "lightning_fabric" in sys.modules or "lightning.fabric" in sys.modules
 
     def describe(self) -> Launch | None:
-        """This process's place according to the class that detects its launcher, if that class can tell yet."""
+        """This process's place according to the class that detects its launcher, which may raise anything."""
         # A class may itself be built on `current()`.
         if self._describing or not self.can_be_asked():
             return None
         self._describing = True
         try:
-            with contextlib.suppress(Exception):
-                if (found := self.find()) is not None:
-                    name, environment = found
-                    return Launch(
-                        launcher=name,
-                        rank=environment.global_rank(),
-                        world_size=environment.world_size(),
-                        local_rank=environment.local_rank(),
-                        left_to_lightning=True,
-                    )
-            return None
+            if (found := self.find()) is None:
+                return None
+            name, environment = found
+            rank, size, local_rank = environment.global_rank(), environment.world_size(), environment.local_rank()
+            return Launch(launcher=name, rank=rank, world_size=size, local_rank=local_rank, left_to_lightning=True)
         finally:
             self._describing = False

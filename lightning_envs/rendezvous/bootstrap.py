@@ -75,7 +75,12 @@ def find_route(launch: Launch, launcher: Launcher, deadline: Deadline, listen: L
         return route if route.hosts else replace(route, hosts=(LOOPBACK,), source="a single process")
     if not launch.has_siblings:
         route = launcher._route(launch, route, deadline, listen)
-    if not (route.hosts and route.ports):
+    if route.hosts and not route.ports:
+        raise LaunchError(
+            f"The {launch.launcher} launcher told neither a port nor what sets this launch apart from others.\n"
+            "Set MASTER_PORT to a free port, for every rank."
+        )
+    if not route.hosts:
         raise LaunchError(
             f"The {launch.launcher} launcher did not tell where rank 0 runs.\n"
             "Set MASTER_ADDR to its host and MASTER_PORT to a free port, for every rank (with mpirun, by `-x`)."

@@ -113,7 +113,7 @@ def as_samples(index: Any) -> "array[int] | None":
     """The numbers of the samples that a sampler's index stands for. None if they are not whole numbers."""
     index = index.tolist() if hasattr(index, "tolist") else index
     try:
-        return array("q", index if isinstance(index, list) else [index])
+        return array("q", index if isinstance(index, list | range) else [index])
     except (TypeError, OverflowError):
         return None
 

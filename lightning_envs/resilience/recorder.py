@@ -61,7 +61,7 @@ class Recorder:
     def reopen(self, state: dict[str, Any]) -> Iterator[Any]:
         self._saved, self.is_held = state, False
         if state["workers"] != self.workers:
-            self.flaws.append(f"a loader has {self.workers} workers, and had {state['workers']}")
+            self.flaws.append(f"num_workers is {self.workers}, and was {state['workers']}")
         self.generators().write(state["opening"])
         if state["own"] is not None:
             self.loader.load_state_dict(state["own"])

@@ -71,9 +71,17 @@ def test_a_launcher_whose_module_imports_lightning(install, python, first):
     enter(acme())
     done = python(
         f"import lightning_envs as envs; {first}; import pytorch_lightning as pl\n"
-        "print(pl.utilities.rank_zero_only.rank, pl.Trainer().global_rank)"
+        "rank = pl.utilities.rank_zero_only.rank\n"
+        "print(f'{rank:02d}', 41 + rank, not rank, {1: 'one'}[rank], pl.Trainer().global_rank)"
     )
-    assert (done.stdout, "broken" in done.stderr) == ("1 1\n", False)
+    assert (done.stdout, "broken" in done.stderr) == ("01 42 False one 1\n", False)
+
+
+@pytest.mark.parametrize("source", ["import missing_package", "raise SystemExit(2)"])
+def test_a_module_that_does_not_load_leaves_the_early_rank_a_number(install, python, source):
+    install("bad", source, launchers={"bad": "Bad"})
+    done = python("import pytorch_lightning as pl; print(type(pl.utilities.rank_zero_only.rank))")
+    assert (done.stdout, done.stderr.count("broken entry point 'bad'")) == ("<class 'int'>\n", 1)
 
 
 @pytest.mark.parametrize(
@@ -118,6 +126,20 @@ def test_an_outside_launcher_keeps_a_name_that_is_ours_too(install):
     assert (envs.current().launcher, environment_of(pl.Trainer())) == ("bagua", "LaunchEnvironment")
 
 
+def test_a_launcher_of_the_same_name_is_not_lost(install):
+    install("acme_launcher", ACME, launchers={"openmpi": "Acme"})
+    enter(openmpi(rank=1))
+    assert (envs.current().rank, environment_of(pl.Trainer())) == (1, "OpenMPIEnvironment")
+
+
+def test_one_task_on_each_node_becomes_one_for_each_device(install):
+    source = ACME.replace("main_address=", "local_world_size=1, node_rank=1, num_nodes=2, main_address=")
+    install("acme_launcher", source, launchers={"acme": "Acme"})
+    enter(acme(local_rank=0))
+    trainer = pl.Trainer(devices=3)
+    assert (trainer.global_rank, trainer.world_size) == (3, 6)
+
+
 BROKEN = f"""{COUNTING}
 class Crashes(Launcher):
     def read(self, environ):
@@ -129,13 +151,22 @@ class NeedsArguments(Launcher):
 
 class Shallow(Launcher):
     depth = "low"
+    read = Acme.read
+
+class Misspelt(Launcher):
+    raed = Acme.read
+
+class ShowsNone(Acme):
+    shown_variables = None
 
 class NoLauncher:
     pass
 """
 
 
-@pytest.mark.parametrize("target", ["Missing", "Crashes", "NeedsArguments", "Shallow", "NoLauncher"])
+@pytest.mark.parametrize(
+    "target", ["Missing", "Crashes", "NeedsArguments", "Shallow", "Misspelt", "ShowsNone", "NoLauncher"]
+)
 def test_a_broken_plugin_gives_one_warning_and_the_rest_go_on(install, target):
     install("broken", BROKEN, launchers={"acme": "Acme", "bad": target})
     enter(acme())
@@ -216,6 +247,21 @@ def test_the_helpers_are_not_silently_wrong_under_such_an_environment(install, p
         envs.share("a", int)
     done = python("import sys, lightning_envs; lightning_envs.current(); print('torch' in sys.modules)")
     assert (done.stdout, "the environment 'flux' may know better" in done.stderr) == ("False\n", True)
+
+
+def test_a_class_that_learns_its_size_from_the_trainer_hides_no_launcher(install):
+    install("flux_env", FLUX.rpartition("    world_size")[0], environments={"lsf": "Flux"})
+    enter({"FLUX_JOB_ID": "1", **preset(rank=1)})
+    assert envs.current().rank == 1
+    enter({"LIGHTNING_ENVS": "lsf"})
+    assert envs.current().rank == 1
+
+
+def test_a_class_that_cannot_tell_the_rank_is_named(install):
+    install("flux_env", FLUX.replace("lambda _: 6", "lambda _: os.environ['SIZE']"), environments={"flux": "Flux"})
+    enter({"FLUX_JOB_ID": "1"})
+    with pytest.warns(UserWarning, match="cannot tell this process's rank .KeyError.'SIZE'"):
+        envs.current()
 
 
 def test_our_classes_come_from_their_entry_points(monkeypatch):

@@ -1,6 +1,7 @@
 """Join the launch, run an all-reduce, and gather what each rank knows."""
 
 import contextlib
+import importlib
 import os
 import platform
 import time
@@ -39,7 +40,15 @@ def shown_variables() -> dict[str, str]:
 def examine(seconds: float) -> dict[str, Any] | None:
     """Return the report on rank 0, and None on the others."""
     variables = shown_variables()
+    if session().registered.entries():
+        # An environment class can be asked only once Lightning is there.
+        importlib.import_module("lightning_fabric")
     launch = place.launch_to_join()
+    if (own := place.current()).world_size != launch.world_size:
+        raise LaunchError(
+            f"This is rank {own.rank} of {own.world_size} by the environment class {own.launcher!r}, which does not "
+            "tell enough for a check.\nIts package should register a lightning_envs.Launcher."
+        )
     reason = findings.why_chosen(launch, os.environ)
     # A check is no run, and should leave no trace of one.
     os.environ[settings.RUN_ID] = "doctor"
@@ -56,8 +65,8 @@ def examine(seconds: float) -> dict[str, Any] | None:
         ranks.extend({"rank": post.rank, "host": post.host, **post.data} for post in posts)
         return [None] * len(posts)
 
-    own = {"local_rank": launch.local_rank, "node_rank": launch.node_rank, **_describe_process(backend)}
-    rendezvous.ask("the doctor's report", own, keep, Deadline(seconds))
+    data = {"local_rank": launch.local_rank, "node_rank": launch.node_rank, **_describe_process(backend)}
+    rendezvous.ask("the doctor's report", data, keep, Deadline(seconds))
     if launch.rank != 0:
         return None
     return {
@@ -75,7 +84,7 @@ def examine(seconds: float) -> dict[str, Any] | None:
         "versions": ranks[0]["versions"],
         "variables": variables,
         "ranks": ranks,
-        "warnings": findings.warnings(ranks),
+        "warnings": [*findings.warnings(ranks), *session().plugins.faults],
         "trainer": findings.trainer_arguments(launch, ranks[0]["visible_gpus"]),
     }
 

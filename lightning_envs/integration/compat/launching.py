@@ -1,6 +1,5 @@
 """The places where Lightning settles its processes, and what a strategy knows of them."""
 
-import functools
 import sys
 from collections.abc import Callable
 
@@ -64,19 +63,19 @@ def defer_early_rank(package: str, settle: Callable[[], None]) -> None:
         set_early_rank(package, _LateRank(rank))
 
 
-@functools.total_ordering
 class _LateRank:
+    """Acts as the number. Needed only while a plugin and Lightning are importing each other."""
+
     def __init__(self, rank: Callable[[], int]) -> None:
-        self._rank = rank
+        self.rank = rank
 
-    def __index__(self) -> int:
-        return self._rank()
 
-    def __eq__(self, other: object) -> bool:
-        return self._rank() == other
+def _forward(name: str) -> None:
+    setattr(_LateRank, name, lambda self, *args: getattr(self.rank(), name)(*args))
 
-    def __lt__(self, other: int) -> bool:
-        return self._rank() < other
 
-    def __repr__(self) -> str:
-        return repr(self._rank())
+for _name in ("index", "int", "bool", "hash", "repr", "format", "eq", "ne", "lt", "le", "gt", "ge"):
+    _forward(f"__{_name}__")
+for _name in ("add", "sub", "mul", "mod", "floordiv", "truediv"):
+    _forward(f"__{_name}__")
+    _forward(f"__r{_name}__")

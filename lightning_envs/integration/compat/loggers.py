@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import os
+import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -103,11 +104,15 @@ def _keep_rows(logger: Any, table: bytes | None) -> None:
 
 
 def _go_on_in_mlflow(logger: Any, run: str) -> bool:
-    """MLflow refuses a parameter whose value has changed, such as a timestamp."""
-    if logger._run_id is not None:
-        return bool(logger._run_id == run)
+    """Tell whether it goes on. MLflow then refuses a parameter whose value has changed, such as a timestamp."""
+    if logger._run_id == run:
+        return True
     try:
+        if logger._run_id is not None and not _has_just_made_its_run(logger):
+            return False
         logger._mlflow_client.update_run(run, status="RUNNING")
+        if logger._run_id is not None:
+            logger._mlflow_client.set_terminated(logger._run_id, "KILLED")
     except Exception as error:
         log.warning("MLflow's run %s cannot be continued, so a new one begins: %s", run, error)
         return False
@@ -115,6 +120,22 @@ def _go_on_in_mlflow(logger: Any, run: str) -> bool:
     return True
 
 
+def _has_just_made_its_run(logger: Any) -> bool:
+    """The script used the logger before the fit, as opposed to naming a run."""
+    active, run = sys.modules["mlflow"].active_run(), logger._mlflow_client.get_run(logger._run_id)
+    is_scripts = not logger._initialized or (active is not None and active.info.run_id == logger._run_id)
+    return not is_scripts and not run.data.metrics and "mlflow.source.name" in run.data.tags
+
+
 def _go_on_in_wandb(logger: Any, run: str) -> None:
-    if logger._experiment is None and not logger._wandb_init.get("id") and not os.environ.get("WANDB_RUN_ID"):
+    if logger._wandb_init.get("id") or os.environ.get("WANDB_RUN_ID"):
+        return
+    if logger._experiment is None:
         logger._id = logger._wandb_init["id"] = run
+    elif logger.version != run:
+        log.warning(
+            "The script began W&B's run %s before the fit, so run %s is not continued. To keep one run, pass "
+            "id=lightning_envs.run_id().",
+            logger.version,
+            run,
+        )

@@ -159,7 +159,9 @@ class _MidEpoch(_Exact):
         self._data.rebuild(state["data"])
         loops.enter_mid_epoch(trainer, state["progress"], validates_first=self._validates_first)
         if self._is_resized:
-            self._flaws.append(f"the job has {trainer.world_size} ranks, and had {self._save.record['world_size']}")
+            self._flaws.append(
+                f"the number of ranks is {trainer.world_size}, and was {self._save.record['world_size']}"
+            )
             return
         self._data.resume_early(state["data"])
         model = trainer.strategy.model

@@ -1,0 +1,39 @@
+"""Run tests/scripts/resumable.py as the ranks of a Slurm job, on this host and with no cluster."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.cluster.harness import TESTS
+from tests.unit.environs import batch
+
+
+@dataclass
+class Attempt:
+    reports: list
+    log: str
+
+    @property
+    def results(self):
+        return sorted((r["rank"], r["weights"], r["metrics"]) for r in self.reports if "weights" in r)
+
+    def samples(self, epoch):
+        return [sample for r in self.reports if r.get("epoch") == epoch for sample in r["samples"]]
+
+
+def launch(ranks, *, folder="ours", stop=None, trainer=(), **variables):
+    """With `folder="stock"`, under stock Lightning."""
+    Path(folder).mkdir(exist_ok=True)
+    (reports := Path(folder, "reports").absolute()).unlink(missing_ok=True)
+    trainer = {"devices": ranks, "strategy": "ddp" if ranks > 1 else "auto", **dict(trainer)}
+    environ = {**os.environ, **batch(**variables), "REPORTS": str(reports), "TRAINER": json.dumps(trainer)}
+    environ |= {"OMP_NUM_THREADS": "1", "PATH": os.defpath, **({"STOP": stop} if stop else {})}
+    environ |= {"LIGHTNING_ENVS": "off"} if folder == "stock" else {}
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] * (ranks > 1)
+    command = [sys.executable, *torchrun, TESTS / "scripts/resumable.py"]
+    done = subprocess.run(command, cwd=folder, env=environ, capture_output=True, text=True, timeout=240)
+    assert ("Got SIGTERM. Saved step" in done.stderr) if stop else done.returncode == 0, done.stderr
+    return Attempt([json.loads(line) for line in reports.read_text().splitlines()], done.stderr)

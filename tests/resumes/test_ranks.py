@@ -1,0 +1,70 @@
+"""Several ranks under torchrun, inside a job that is only variables."""
+
+import random
+from array import array
+from collections import Counter
+
+import pytest
+
+from lightning_envs.resilience import dealing
+from tests.resumes.ranks import launch
+
+CPU = {"accelerator": "cpu"}
+slow = pytest.mark.slow
+EXACT = [
+    pytest.param(3, ["2 training 1", "0 training 12"], {}, {}, id="three ranks, after the first step and later"),
+    pytest.param(3, ["1 training 3"], {}, {"MANUAL": 1}, id="gradients gathered by hand", marks=slow),
+    pytest.param(2, ["1 training 17"], {}, {"LOADER": "stateful"}, id="stateful", marks=slow),
+    pytest.param(2, ["1 training 17"], {}, {"LOADER": "subset", "WORKERS": 1}, id="a wrapped sampler", marks=slow),
+    pytest.param(2, ["1 training 17"], {}, {"LOADER": "stream"}, id="stream", marks=slow),
+    pytest.param(
+        3, ["1 training 7"], {"strategy": "ddp_find_unused_parameters_true"}, {}, id="unused parameters", marks=slow
+    ),
+]
+
+
+@pytest.mark.parametrize(("ranks", "stops", "trainer", "variables"), EXACT)
+def test_the_same_weights_and_metrics(ranks, stops, trainer, variables):
+    said = {"trainer": {**CPU, **trainer}, **variables}
+    *_, last = (launch(ranks, stop=stop, **said) for stop in [*stops, None])
+    assert last.results == launch(ranks, folder="stock", **said).results
+    assert "not exact" not in last.log
+
+
+def test_a_long_validation_on_one_rank_is_cut_off_while_gradients_are_pending():
+    trainer = {**CPU, "use_distributed_sampler": False, "limit_train_batches": 4, "max_epochs": 1}
+    said = {"trainer": {**trainer, "val_check_interval": 3, "accumulate_grad_batches": 2}, "UNEVEN": 1}
+    first = launch(2, stop="0 validation 3", **said)
+    assert 2 < max(report.get("validated", 0) for report in first.reports) < 20
+    assert launch(2, **said).results == launch(2, folder="stock", **said).results
+
+
+@pytest.mark.parametrize(
+    ("sizes", "loader"),
+    [
+        ((1, 2, 3), "shuffled"),
+        pytest.param((3, 2, 1), "shuffled", marks=slow),
+        pytest.param((2, 1, 2), "sequential", marks=slow),
+        pytest.param((2, 3, 1), "subset", marks=slow),
+    ],
+)
+def test_another_number_of_ranks_loses_no_sample(sizes, loader):
+    stops = ["0 training 4", "0 training 2", None]
+    said = {"trainer": {**CPU, "limit_val_batches": 0}, "LOADER": loader}
+    attempts = [launch(ranks, stop=stop, **said) for ranks, stop in zip(sizes, stops, strict=True)]
+    seen = Counter(sample for attempt in attempts for sample in attempt.samples(0))
+    assert (sorted(seen), sorted(attempts[-1].samples(1))) == (list(range(60)), list(range(60)))
+    assert seen.total() < 66
+    assert attempts[-1].log.count(f"not exact: the number of ranks is {sizes[2]}") == 1
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_dealing(seed):
+    dice = random.Random(seed)
+    samples, size, ranks = dice.choices(range(30), k=dice.randint(1, 40)), dice.randint(1, 5), dice.randint(1, 6)
+    batches = [samples[start : start + size] for start in range(0, len(samples), size)]
+    used, batch_size, full = dice.sample(samples, dice.randint(0, len(samples))), dice.choice([size, None]), seed % 2
+    hands = [dealing.deal(batches, array("q", used), rank, ranks, batch_size, full=full) for rank in range(ranks)]
+    assert len({len(hand) for hand in hands} - {0}) == 1
+    assert Counter(used) + Counter(sample for hand in hands for batch in hand for sample in batch) >= Counter(samples)
+    assert not (full and batch_size) or {len(batch) for hand in hands for batch in hand} == {size}

@@ -1,0 +1,99 @@
+"""An ordinary script with dropout and augmentation, which reports its samples and its last weights.
+
+STOP       "RANK HOOK COUNT": that rank signals itself at that call of the hook
+LOADER     shuffled, sequential, subset, stream or stateful
+TRAINER    JSON keyword arguments for Trainer
+UNEVEN     rank 0 has a long validation, and the others a short one
+MANUAL     gradients are gathered by hand
+"""
+
+import hashlib
+import json
+import os
+import signal
+import time
+
+import pytorch_lightning as pl
+import torch
+from reporting import report
+from torch.utils import data
+
+STOPPING_RANK, HOOK, COUNT = os.environ.get("STOP", "0 none 0").split()
+
+
+class Samples(data.Dataset):
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        return index, torch.arange(4.0) * index / 60 + torch.rand(4) / 10
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        return (Samples()[n] for n in range(torch.distributed.get_rank(), 60, torch.distributed.get_world_size()))
+
+
+class Model(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        layers = [torch.nn.Linear(4, 16), torch.nn.BatchNorm1d(16), torch.nn.Dropout(0.2), torch.nn.Linear(16, 1)]
+        self.net = torch.nn.Sequential(*layers)
+        self.automatic_optimization = "MANUAL" not in os.environ
+        self.calls = 0
+
+    def reach(self, hook):
+        if hook == HOOK and self.global_rank == int(STOPPING_RANK) and not self.trainer.sanity_checking:
+            self.calls += 1
+            if self.calls == int(COUNT):
+                signal.raise_signal(signal.SIGTERM)
+
+    def loss(self, x):
+        return (self.net(x) - x.sum(1, keepdim=True)).square().mean()
+
+    def training_step(self, batch, index):
+        self.reach("training")
+        report(rank=self.global_rank, epoch=self.current_epoch, samples=batch[0].tolist())
+        self.log("loss", loss := self.loss(batch[1]), on_step=False, on_epoch=True, sync_dist=True, batch_size=2)
+        if self.automatic_optimization:
+            return loss
+        self.manual_backward(loss)
+        if index % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+        return None
+
+    def validation_step(self, batch, index):
+        self.reach("validation")
+        if "UNEVEN" in os.environ and self.calls:
+            report(validated=index)
+            time.sleep(0.3)
+        self.log("val", self.loss(batch[1]), sync_dist=True, batch_size=2)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.02)
+
+    def train_dataloader(self):
+        kind = os.environ.get("LOADER", "shuffled")
+        if kind == "stateful":
+            from torchdata.stateful_dataloader import StatefulDataLoader
+
+            return StatefulDataLoader(Samples(), 2, shuffle=True, num_workers=1)
+        sampler = data.SubsetRandomSampler(range(60)) if kind == "subset" else None
+        dataset = Stream() if kind == "stream" else Samples()
+        options = {"pin_memory": torch.cuda.is_available(), "num_workers": int(os.environ.get("WORKERS", 0))}
+        return data.DataLoader(dataset, batch_size=2, shuffle=kind == "shuffled", sampler=sampler, **options)
+
+    def val_dataloader(self):
+        is_long = "UNEVEN" in os.environ and self.global_rank == 0
+        return data.DataLoader(data.Subset(Samples(), range(60 if is_long else 4)), 2)
+
+
+if __name__ == "__main__":
+    pl.seed_everything(1)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "max_epochs": 2}
+    trainer, model = pl.Trainer(**{**quiet, **json.loads(os.environ.get("TRAINER", "{}"))}), Model()
+    trainer.fit(model)
+    weights = hashlib.sha256(repr([each.tolist() for each in model.state_dict().values()]).encode()).hexdigest()
+    metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
+    report(rank=trainer.global_rank, weights=weights, metrics=metrics)
