@@ -3,12 +3,8 @@
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
-from omegaconf import OmegaConf
 from train import fit
 
-import lightning_envs
-
-OmegaConf.register_new_resolver("run_id", lightning_envs.run_id)
 # In a YAML file, this is `hydra: {run: {dir: "outputs/${run_id:}"}}`.
 ConfigStore.instance().store(name="config", node={"devices": "auto", "hydra": {"run": {"dir": "outputs/${run_id:}"}}})
 

@@ -1,19 +1,23 @@
 """The one owner of a process's state: its launch, its connections, its shared values and its run id."""
 
 import contextlib
+import importlib
 import os
+import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from lightning_envs.core import plugins, roles, settings
+from lightning_envs.core import plugins, roles, settings, variables
 from lightning_envs.core.deadline import Deadline
 from lightning_envs.core.errors import LaunchError, LaunchTimeout
 from lightning_envs.core.job import Job
 from lightning_envs.core.launch import Launch
 from lightning_envs.launchers.detection import NO_LAUNCHER, Launchers
 from lightning_envs.launchers.registered import RegisteredEnvironments
+from lightning_envs.rendezvous.broadcast import Broadcasts
+from lightning_envs.rendezvous.early import EarlyRendezvous
 from lightning_envs.rendezvous.relay import Relay
 from lightning_envs.resilience.signals import Signals
 from lightning_envs.runs import membership
@@ -36,10 +40,13 @@ class Session:
         self.plugins = plugins.Plugins()
         self.launchers = Launchers(self.plugins)
         self.registered = RegisteredEnvironments(self.plugins, self.launchers)
-        self.identity = RunIdentity(self.launchers, self.job)
+        self.identity = RunIdentity(self.launchers, self.job, self.scheduler)
         self.shared = SharedValues(self.launchers)
         self.signals = Signals()
         self.relay = Relay()
+        self.broadcasts = Broadcasts()
+        # The Trainers that are running, the innermost last.
+        self.running: list[Any] = []
         # The (rank, size) pairs that datasets were given since a Trainer last settled them.
         self.handed_out: set[tuple[int, int]] = set()
         # The anchors of a process that has no other workers.
@@ -54,6 +61,8 @@ class Session:
         self.fit: Any = None
         self._schedulers = [cls() for cls in plugins.own_classes("lightning_envs.schedulers", Scheduler).values()]
         self._rendezvous: dict[Hashable, Rendezvous] = {}
+        self._meeting = threading.RLock()
+        self._early: EarlyRendezvous | None = None
         self._said: set[Hashable] = set()
 
     def launch(self) -> Launch:
@@ -67,7 +76,7 @@ class Session:
         """For a script that asks for one of our classes: that outweighs its hiding of a launcher."""
         launch = self.launch()
         if launch is NO_LAUNCHER and not roles.is_worker_of_a_server():
-            for name in self.launchers.hidden(os.environ):
+            for name in self.launchers.hidden():
                 return self.launchers.read(name, self.launchers.observed()) or launch
         return launch
 
@@ -81,7 +90,11 @@ class Session:
         return Scheduler()
 
     def job(self) -> Job | None:
-        return self.scheduler().read(os.environ)
+        try:
+            return self.scheduler().read(os.environ)
+        except LaunchError as error:
+            self.warn_once(f"This process is not taken for part of a job, and will not be requeued: {error}")
+            return None
 
     def known_run_id(self, launch: Launch) -> str | None:
         joined = membership.recall()
@@ -90,12 +103,13 @@ class Session:
     def run_id(self, launch: Launch) -> str:
         if (value := self.identity.named() or self.shared.recall(_RUN_ID, launch)) is not None:
             return value
-        value = self.known_run_id(launch)
-        if value is None and launch.world_size > 1:
-            value = self.meet(launch, Deadline.start()).run_id
-        elif value is None:
-            self.identity.keep(value := self.identity.choose(self.identity.recall()))
-        self.shared.remember(_RUN_ID, value, launch)
+        with self._meeting:
+            value = self.known_run_id(launch)
+            if value is None and launch.world_size > 1 and not self._leads(launch):
+                value = self.meet(launch, Deadline.start()).run_id
+            elif value is None:
+                self.identity.keep(value := self.identity.choose(self.identity.recall()))
+            self.shared.remember(_RUN_ID, value, launch)
         return value
 
     def held(self, launch: Launch) -> "Rendezvous | None":
@@ -104,14 +118,11 @@ class Session:
 
     def meet(self, launch: Launch, deadline: Deadline) -> "Rendezvous":
         """Return the launch's rendezvous, holding it first if need be."""
-        if (rendezvous := self.held(launch)) is None:
-            _check_can_meet(launch)
-            with self.telling_the_others(launch, only_if_connected=True):
-                rendezvous = self._connect(launch, deadline)
-                known = self.identity.named() or self.known_run_id(launch) or self.identity.recall()
-                rendezvous.complete(known, self.identity.choose, deadline)
-                if launch.local_rank == 0:
-                    self.identity.keep(rendezvous.run_id)
+        with self._meeting:
+            early, self._early = self._early, None
+            if early is not None and early.pid == os.getpid():
+                early.join(deadline.left)
+            rendezvous = self.held(launch) or self._hold(launch, deadline)
         self.relay.drop()
         return rendezvous
 
@@ -122,18 +133,17 @@ class Session:
         except LaunchError:
             launch = NO_LAUNCHER
             with contextlib.suppress(LaunchError):
-                launch = self.launchers.detect({**os.environ, "MASTER_ADDR": "", "MASTER_PORT": "", settings.MODE: ""})
+                launch = self.launchers.detect({**os.environ, settings.MODE: ""})
             with self.telling_the_others(launch):
                 raise
 
     @contextlib.contextmanager
-    def telling_the_others(self, launch: Launch, *, only_if_connected: bool = False) -> Iterator[None]:
+    def telling_the_others(self, launch: Launch, *, unless: Callable[[], bool] = bool) -> Iterator[None]:
         try:
             yield
         except LaunchError as error:
             failure = error
-            unconnected = only_if_connected and _key(launch) not in self._rendezvous
-            if launch.world_size > 1 and not (unconnected or isinstance(error, LaunchTimeout)):
+            if launch.world_size > 1 and not (unless() or isinstance(error, LaunchTimeout)):
                 self.relay.hold(lambda deadline: self._connect(launch, deadline).report_failure(failure, deadline))
             raise
 
@@ -145,6 +155,29 @@ class Session:
     def warn_once(self, message: str) -> None:
         if self.first_time(message):
             warnings.warn(message, stacklevel=2)
+
+    def _leads(self, launch: Launch) -> bool:
+        """Rank 0 chooses the run id, so it need not wait for the others, who may not ask for it."""
+        if launch.rank != 0 or self.held(launch) or not self.launchers.of(launch)._lets_rank_zero_lead(launch):
+            return False
+        _check_can_meet(launch)
+        # Not in the background: a script that goes on would import torch at the same time.
+        importlib.import_module("lightning_envs.rendezvous.rendezvous")
+        self._early = EarlyRendezvous(lambda deadline: self._hold(launch, deadline))
+        return not self._early.is_over_soon()
+
+    def _hold(self, launch: Launch, deadline: Deadline) -> "Rendezvous":
+        _check_can_meet(launch)
+        with self.telling_the_others(launch):
+            _check_address(launch)
+        with self.telling_the_others(launch, unless=lambda: _key(launch) not in self._rendezvous):
+            rendezvous = self._connect(launch, deadline)
+            known = self.identity.named() or self.known_run_id(launch) or self.identity.recall()
+            # Rank 0 may have handed out its id while it waited.
+            rendezvous.complete(known, lambda found: self.identity.choose(self.known_run_id(launch) or found), deadline)
+            if launch.local_rank == 0:
+                self.identity.keep(rendezvous.run_id)
+        return rendezvous
 
     def _connect(self, launch: Launch, deadline: Deadline) -> "Rendezvous":
         from lightning_envs.rendezvous.rendezvous import Rendezvous
@@ -167,6 +200,13 @@ def _check_can_meet(launch: Launch) -> None:
         )
     if launch.world_size > 1 and roles.data_worker() is not None:
         raise LaunchError("A DataLoader worker cannot meet the other ranks.\nMake this call before the workers start.")
+
+
+def _check_address(launch: Launch) -> None:
+    """Detection passes over a bad value, since a single process does not use it."""
+    for known, read in ((launch.main_address, variables.main_address), (launch.main_port, variables.main_port)):
+        if launch.world_size > 1 and not known:
+            read(os.environ)
 
 
 _current = Session()

@@ -34,13 +34,25 @@ def forget_everything():
     rank_zero_only.rank = 0
 
 
+@pytest.fixture(scope="session")
+def silent_scheduler(tmp_path_factory):
+    """A job that is only variables must not ask a real controller."""
+    folder = tmp_path_factory.mktemp("bin")
+    for name in ("scontrol", "squeue"):
+        (folder / name).write_text("#!/bin/sh\nexit 1\n")
+        (folder / name).chmod(0o755)
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def _isolated(tmp_path, monkeypatch):
+def _isolated(request, tmp_path, monkeypatch, silent_scheduler):
     """Give each test a process with no launcher, and take back whatever it exports."""
     before = dict(os.environ)
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)}
     for name in before.keys() - harness.without_launchers(before).keys():
         del os.environ[name]
+    if "cluster" not in request.fixturenames:
+        os.environ["PATH"] = f"{silent_scheduler}{os.pathsep}{os.environ['PATH']}"
     monkeypatch.chdir(tmp_path)
     yield
     forget_everything()

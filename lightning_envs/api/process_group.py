@@ -73,7 +73,7 @@ def join(
     if visible:
         if uses_nccl:
             gpus.check_enough(launch, visible, session().scheduler())
-        device = torch.device("cuda", gpus.device_index(launch, visible, rendezvous.place_among_sharers))
+        device = torch.device("cuda", group.choose_gpu(rendezvous, visible, deadline))
         torch.cuda.set_device(device)
     gpu = gpus.hardware_name(device.index) if device is not None and uses_nccl else None
     group.agree(rendezvous, group.Intent(gpu=gpu), deadline)

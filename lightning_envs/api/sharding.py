@@ -5,14 +5,16 @@ import sys
 
 from lightning_envs.api import place
 from lightning_envs.core import roles, variables
-from lightning_envs.core.errors import LaunchError
-from lightning_envs.launchers import preset
+from lightning_envs.runs import membership
 from lightning_envs.session import session
 
 
 def rank_and_world_size() -> tuple[int, int]:
-    """Return the global rank and the number of ranks, also inside a DataLoader worker."""
-    pair = _from_process_group() or _from_launcher()
+    """Return the global rank and the number of ranks, also inside a DataLoader worker.
+
+    While a Trainer runs on one device, they are its own: (0, 1).
+    """
+    pair = (0, 1) if membership.is_training_alone() else _from_process_group() or _from_launcher()
     session().handed_out.add(pair)
     return pair
 
@@ -43,11 +45,5 @@ def _from_process_group() -> tuple[int, int] | None:
 
 
 def _from_launcher() -> tuple[int, int]:
-    try:
-        launch = place.current()
-    except LaunchError:
-        if not all(variables.text(os.environ, name) for name in preset.COMPLETE_SET[:2]):
-            raise
-        # No address is needed to count, so any will do for completing the set.
-        launch = session().launchers.detect({**os.environ, "MASTER_ADDR": "localhost", "MASTER_PORT": "1"})
+    launch = place.current()
     return launch.rank, launch.world_size

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeVar, cast
+from typing import Literal, TypeVar, cast
 
 from lightning_envs.api import place
 from lightning_envs.core import values
@@ -13,9 +13,6 @@ from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.launch import Launch
 from lightning_envs.runs import kept
 from lightning_envs.session import session
-
-if TYPE_CHECKING:
-    from lightning_envs.rendezvous.exchange import Post
 
 T = TypeVar("T")
 
@@ -53,12 +50,11 @@ def share(
         node = node_rank if scope == "node" else None
         return made() if keep_in is None else kept.load_or_make(keep_in, run_id(), name, node, made)
 
-    if (text := shared.recall(key, launch)) is None:
-        if launch.world_size == 1:
-            text = produce(0)
-        else:
-            text = _share_among(launch, f"share({name!r}, scope={scope!r})", scope, produce, seconds)
-        shared.remember(key, text, launch)
+    topic = f"share({name!r}, scope={scope!r})"
+    with session().broadcasts.lock_for(topic):
+        if (text := shared.recall(key, launch)) is None:
+            text = produce(0) if launch.world_size == 1 else _share_among(launch, topic, scope, produce, seconds)
+            shared.remember(key, text, launch)
     return cast(T, json.loads(text))
 
 
@@ -73,43 +69,20 @@ def run_dir(root: str | os.PathLike[str]) -> Path:
 
 
 def _share_among(launch: Launch, topic: str, scope: str, produce: Callable[[int | None], str], seconds: float) -> str:
-    shared = session().shared
-    if shared.making:
-        raise LaunchError(
-            f"{topic} was called inside the `make` of {shared.making}, which only one rank runs.\nCall it beforehand."
-        )
-    deadline = Deadline(seconds)
+    broadcasts, deadline = session().broadcasts, Deadline(seconds)
+    broadcasts.check_not_making(topic)
     rendezvous = session().meet(launch, deadline)
     own = rendezvous.launch
-    group = own.node_rank if scope == "node" else 0
-    offer: dict[str, object] = {"group": group}
-    failure = None
-    if (own.local_rank if scope == "node" else own.rank) == 0:
-        shared.making = topic
+    makes = (own.local_rank if scope == "node" else own.rank) == 0
+    offer, failure = broadcasts.offer(topic, lambda: produce(own.node_rank)) if makes else ({}, None)
+    with session().telling_the_others(launch, unless=lambda: rendezvous.failure is None):
         try:
-            offer["value"] = produce(own.node_rank)
-        except BaseException as error:
-            failure = error
-        finally:
-            shared.making = None
-    if failure is not None:
-        offer["failure"] = f"{type(failure).__name__}: {failure}"[:2000]
-    with session().telling_the_others(launch):
-        try:
-            answer = rendezvous.ask(topic, offer, _distribute, deadline)
+            text = broadcasts.exchange(
+                rendezvous, topic, {**offer, "group": own.node_rank if scope == "node" else 0}, deadline
+            )
         except LaunchError:
             if failure is None:
                 raise
     if failure is not None:
         raise failure
-    if not isinstance(answer, str):
-        raise LaunchError(f"{topic} failed on rank {answer['rank']} ({answer['host']}): {answer['failure']}")
-    return answer
-
-
-def _distribute(posts: "list[Post]") -> list[object]:
-    for post in posts:
-        if "failure" in post.data:
-            return [{"rank": post.rank, "host": post.host, "failure": post.data["failure"]}] * len(posts)
-    made = {post.data["group"]: post.data["value"] for post in posts if "value" in post.data}
-    return [made[post.data["group"]] for post in posts]
+    return text

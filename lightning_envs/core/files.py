@@ -29,6 +29,19 @@ def write_atomically(path: Path, content: str, *, durable: bool = False) -> None
         partial.unlink(missing_ok=True)
 
 
+def create_atomically(path: Path, content: str) -> bool:
+    """Write `path` whole, unless it exists. Tell whether this call made it."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        partial.write_text(content, encoding="utf-8")
+        os.link(partial, path)
+    except FileExistsError:
+        return False
+    finally:
+        partial.unlink(missing_ok=True)
+    return True
+
+
 def parse_record(content: bytes, path: object, version: int, fields: dict[str, type]) -> dict[str, Any]:
     """Read a stored JSON object of a format up to `version`. The error names the file, which is left as it is."""
     try:

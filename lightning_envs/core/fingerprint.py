@@ -1,9 +1,13 @@
-"""What tells one model from another without looking at its weights."""
+"""What tells one fit from another without looking at its weights."""
 
+import json
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from numbers import Integral, Real
+from typing import Any
+
+from lightning_envs.core import program
 
 _DEEPEST = 8
 
@@ -11,6 +15,48 @@ _DEEPEST = 8
 def numbers(module: object) -> dict[str, float]:
     """The numeric hyperparameters, by their dotted names. Text is left out: it holds paths and timestamps."""
     return dict(_flatten("", getattr(module, "hparams", None), 0))
+
+
+def parameters(module: Any) -> dict[str, list[int] | None]:
+    """The shapes by name. A lazy parameter has none yet."""
+    return {
+        name: None if "Uninitialized" in type(each).__name__ else list(each.shape)
+        for name, each in module.named_parameters()
+    }
+
+
+def optimizers(built: Iterable[Any]) -> dict[str, object]:
+    """Their classes and numeric settings, before any step or scheduler has changed those."""
+    found: dict[str, object] = {}
+    for n, optimizer in enumerate(built):
+        found[f"{n}"] = type(optimizer).__name__
+        for m, group in enumerate(optimizer.param_groups):
+            settings = {name: value for name, value in group.items() if name != "params"}
+            # A scheduler has already set `lr`, perhaps from the number of epochs, which may be raised later.
+            settings["lr"] = settings.pop("initial_lr", settings.get("lr"))
+            for name, value in settings.items():
+                is_scalar_tensor = getattr(value, "ndim", None) == 0
+                found.update(_flatten(f"{n}.{m}.{name}", float(value) if is_scalar_tensor else value, 0))
+    return found
+
+
+def differences(then: Mapping[str, Any], now: Mapping[str, Any], *parts: str) -> list[str]:
+    """Say how two descriptions of a fit differ, in the given parts or in all that both have."""
+    found = []
+    for part in parts or now:
+        if part not in then or part not in now or json.dumps(then[part]) == json.dumps(now[part]):
+            continue
+        old, new = then[part], now[part]
+        if isinstance(new, dict):
+            names = [name for name in {**old, **new} if json.dumps(old.get(name)) != json.dumps(new.get(name))]
+            found += [f"{part} {name} is {new.get(name)}, and was {old.get(name)}" for name in names[:3]]
+        elif part == "arguments":
+            added = [word for word in program.command_line() if program.discreet(word) not in old]
+            gone = [word for word in old if word not in new]
+            found.append(f"the command line has {' '.join(added) or 'nothing'!r} for {' '.join(gone) or 'nothing'!r}")
+        else:
+            found.append(f"the {part} is {new}, and was {old}")
+    return found
 
 
 def _flatten(name: str, value: object, depth: int) -> Iterator[tuple[str, float]]:

@@ -12,3 +12,6 @@ class Job:
     attempt: int
     cluster: str | None = None
     submit_folder: str | None = None
+    # For an array task: the array's name, and the task's number in it.
+    array: str | None = None
+    task: int | None = None

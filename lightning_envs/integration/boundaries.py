@@ -5,7 +5,7 @@ from typing import Any
 
 from lightning_envs.integration.compat import loops
 from lightning_envs.integration.fit import Fit
-from lightning_envs.integration.resume.resumption import STEP, VALIDATION
+from lightning_envs.resilience.checkpoints import STEP, VALIDATION
 
 # Boundaries are numbered by training batch, with room between two for a validation's loaders and their batches.
 _A_LOADER = 2**40
@@ -25,7 +25,7 @@ class Boundaries:
         self._validation_batches = 0
         self.is_validating = False
         self.stopped_at_the_end = False
-        fit.guard.watch(str(fit.number))
+        fit.guard.watch(str(fit.choice.number))
 
     def before_batch(self, *, may_stop: bool) -> None:
         self._batch += _A_BATCH

@@ -16,7 +16,7 @@ from lightning_envs.session import session
 def is_inside_a_fit(trainer: Any = None) -> bool:
     """Tell whether another Trainer's guarded fit is running. Only that one can save all that the script needs."""
     outer = session().fit
-    return outer is not None and outer.trainer is not trainer and outer.trainer.state.status == "running"
+    return outer is not None and outer.trainer is not trainer and outer.trainer in session().running
 
 
 class PreemptionHooks:
@@ -33,7 +33,7 @@ class PreemptionHooks:
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if (fit := self._fit_of(trainer)) is not None:
-            self._boundaries = Boundaries(fit)
+            self._boundaries, fit.first_step = Boundaries(fit), trainer.global_step
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._boundaries is not None and self._fit_of(trainer):
@@ -48,7 +48,8 @@ class PreemptionHooks:
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._fit_of(trainer):
-            session().signals.received.difference_update(session().signals.held_back)
+            # A script that catches the exception may go on to another fit, which Lightning would let run.
+            session().signals.received.difference_update({*session().signals.held_back, signal.SIGTERM})
             self._end()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:

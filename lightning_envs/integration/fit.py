@@ -1,51 +1,59 @@
-"""One call of `Trainer.fit`: which checkpoint it starts from, and how it saves and stops."""
+"""One call of `Trainer.fit`: how it starts, stops and ends."""
 
 import atexit
 import contextlib
 import os
-import pickle
-import re
-import secrets
 import signal
-from collections import Counter
+from collections.abc import Callable
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 
-from lightning_envs.core import files, fingerprint, program
+from lightning_envs.core import program, roles
+from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.log import log
-from lightning_envs.integration import choosing
-from lightning_envs.integration.compat import approximate, callbacks, checkpoints, loggers, loops
+from lightning_envs.integration import saving
+from lightning_envs.integration.choosing import Choice
+from lightning_envs.integration.compat import callbacks, loggers, loops
 from lightning_envs.integration.resume.recording import Recording
-from lightning_envs.integration.resume.resumption import FINISHED, Resumption, Save, resumption_of
+from lightning_envs.integration.resume.resumption import Resumption, resumption_of
 from lightning_envs.resilience import torch_internals
-from lightning_envs.resilience.checkpoints import CheckpointDirectory, directories_of, run_folder
+from lightning_envs.resilience.checkpoints import FINISHED, CheckpointDirectory, Save
 from lightning_envs.resilience.guard import Guard
+from lightning_envs.runs import progress
 from lightning_envs.session import session
+
+# Loads the run's own checkpoint at the path, or with None what the script asked for.
+Load = Callable[[str | None], None]
 
 
 class Fit:
     def __init__(self, trainer: Any, guard: Guard, run_id: str) -> None:
         self.trainer = trainer
         self.guard = guard
+        self.choice = Choice(trainer, guard.job, run_id)
         self.recording = Recording(trainer, guard, records_data=_knows_torch())
         # What is left to do to carry on from a save of ours.
         self.resumption: Resumption | None = None
         # Ends when training begins.
         self.setting_up = contextlib.ExitStack()
-        self.number = 0
+        self.first_step = 0
         self._run_id = run_id
-        self._run_folder = run_folder(str(trainer.default_root_dir), run_id)
-        self._model = type(trainer.lightning_module).__qualname__
-        self._name_before_setup = self._name(session().fits_before_setup)
-        self._directory: CheckpointDirectory
-        self._has_checkpoint = False
+        self._directory: CheckpointDirectory | None = None
+        self._pending_load: Load | None = None
+        self._has_checkpoint = self._has_resumed = False
+
+    @property
+    def awaits_load(self) -> bool:
+        return self._pending_load is not None and self._directory is None
 
     def before_setup(self) -> None:
         """Loggers start, and data may be split, before the hyperparameters are final and a checkpoint is chosen."""
         trainer = self.trainer
-        found = self.guard.by_rank_zero("the search for an earlier start", None, lambda _: self._earlier_start())
-        save = Save(CheckpointDirectory(found[0]), found[1]) if found else None
+        save = _unpacked(
+            self._rank_zeros("the search for an earlier start", lambda: _packed(self.choice.earlier_start()))
+        )
         state = save.part(f"rank-{trainer.global_rank}", torch.device("cpu")) if save else None
         self.recording.start(state["start"] if state else {})
         if save or self.guard.job.attempt:
@@ -55,37 +63,70 @@ class Fit:
             final = loggers.go_on(trainer, save.record["loggers"], tables or [None] * len(trainer.loggers))
             self.setting_up.enter_context(loggers.muted(final, "log_hyperparams"))
 
-    def choose_checkpoint(self, given: Any) -> str | None:
-        """Return the run's own checkpoint if that is to be loaded, and not the one that Lightning was `given`."""
-        self._directory = CheckpointDirectory(f"{self._run_folder}/{self._name(session().fits)}")
-        self.number = session().fits.total()
+    def restore_modules(self, given: Any, options: dict[str, Any], load: Load) -> None:
+        """A save of ours is loaded only once the optimizers are built, and known to be the ones that it had."""
+        self.choice.note_setup()
+        own = _unpacked(
+            self._rank_zeros("the search for a checkpoint", lambda: _packed(self.choice.candidate(given, options)))
+        )
+        if own is None:
+            load(None)
+            return
+        self._pending_load = load
+        # Format 1 says nothing of them, and leaves it to callbacks to add their groups in time.
+        if own.record["format"] == 1:
+            self.decide()
+
+    def decide(self) -> None:
+        if self._directory is not None:
+            return
+
+        def decide() -> list[Any]:
+            directory, own, loads = self.choice.decide()
+            return [self.choice.number, directory.folder, own is not None, _packed(own if loads else None)]
+
         # Rank 0's number and folder: it may have run fits before it started the others, and each may have made a
         # root of its own.
-        self.number, folder, self._has_checkpoint, record = self.guard.by_rank_zero(
-            "the choice of a checkpoint", None, lambda _: (self.number, *self._choose(given))
+        self.choice.number, folder, self._has_checkpoint, chosen = self._rank_zeros(
+            "the choice of a checkpoint", decide
         )
-        self._directory = CheckpointDirectory(folder)
-        if record is None:
-            return None
-        save = Save(self._directory, record)
+        self._directory, save = CheckpointDirectory(folder), _unpacked(chosen)
+        if (load := self._pending_load) is None:
+            return
+        if save is None:
+            load(None)
+            return
+        self._has_resumed = True
         self.resumption = resumption_of(self.trainer, self.guard, self.recording, save)
-        return save.path
+        self.resumption.restore_modules(lambda: load(save.path))
 
     def stop(self, stage: str) -> NoReturn:
         """Save, flush, requeue unless the job is being terminated, and exit."""
         self.guard.close()
-        path = self._save(stage)
+        try:
+            path = self._save(stage)
+        except saving.SaveFailed as failure:
+            if signal.SIGTERM not in self.guard.signals_of_all("the failed save"):
+                raise LaunchError(
+                    f"{failure}, so the job is not requeued.\nMake room there, and submit again."
+                ) from None
+            log.error("Got SIGTERM. %s.", failure)
+            raise loops.sigterm_exit(self.trainer) from None
         for logger in self.trainer.loggers:
             logger.finalize("finished")
         session().finished.clear()
         self.guard.leave(
             f"Saved step {self.trainer.global_step} to {path}",
             f"To resume in a new job, set LIGHTNING_ENVS_RUN_ID={self._run_id}, or pass that file as ckpt_path.",
-            lambda: loops.sigterm_exit(self.trainer),
+            lambda status: loops.sigterm_exit(self.trainer, status),
+            self._note_stop() if self.trainer.is_global_zero else None,
         )
 
     def finish(self, *, was_signalled: bool) -> None:
         """Training is over. Should a later fit be pre-empted, this one need not run again."""
+        # A search goes on with its next trial, and never returns to one that was interrupted.
+        if self.trainer.is_global_zero and (self._has_resumed or self._got_further() or roles.is_in_a_trial()):
+            progress.note_progress(session().identity.notes(self.guard.job))
         if not (was_signalled or self._has_checkpoint):
             return
         # The script's hooks may keep a rank for long, and our timeout bounds only our own waits.
@@ -94,7 +135,11 @@ class Fit:
         if signal.SIGTERM in numbers or numbers & signals.held_back.keys():
             signals.received.update(numbers)
             self.stop(FINISHED)
-        self._save(FINISHED)
+        try:
+            self._save(FINISHED)
+        except saving.SaveFailed as failure:
+            if self.trainer.is_global_zero:
+                log.warning("%s. The fit is finished, but a requeue would repeat its end.", failure)
 
     def close(self) -> None:
         self.guard.close()
@@ -104,72 +149,44 @@ class Fit:
 
     def retire_at_exit(self) -> None:
         # An id that the user chose is meant to be resumed by later jobs.
-        if self.trainer.is_global_zero and self._has_checkpoint and session().identity.named() is None:
+        is_unnamed = session().identity.named() is None
+        if self.trainer.is_global_zero and self._directory and self._has_checkpoint and is_unnamed:
             session().finished.append(self._directory)
             atexit.unregister(_retire)
-            atexit.register(_retire, os.getpid())
+            atexit.register(_retire, program.outermost_frame(), os.getpid())
 
-    def _name(self, fits: Counter[str]) -> str:
-        """Fits of one kind are told apart by their order, so a skipped fit of another kind shifts nothing."""
-        model, data = self.trainer.lightning_module, self.trainer.datamodule
-        kind = files.digest(self._model, fingerprint.numbers(model), fingerprint.numbers(data), length=8)
-        fits[kind] += 1
-        return f"{re.sub(r'[^A-Za-z0-9_]', '', type(model).__name__)[:60]}-{kind}-{fits[kind]}"
+    def _rank_zeros(self, topic: str, find: Callable[[], Any]) -> Any:
+        return self.guard.by_rank_zero(topic, None, lambda _: find())
 
-    def _earlier_start(self) -> tuple[str, dict[str, Any]] | None:
-        for directory in directories_of(self._run_folder):
-            record = directory.latest()
-            if record and not record["retired"] and record.get("name_before_setup") == self._name_before_setup:
-                return directory.folder, record
-        return None
+    def _got_further(self) -> bool:
+        """Tell whether this fit went on from where the job last stopped, perhaps by a checkpoint of the script's."""
+        last = progress.last_step(session().identity.notes(self.guard.job))
+        goes_on = self._has_resumed or (last is not None and self.first_step > last)
+        return goes_on and self.trainer.global_step > self.first_step
 
-    def _choose(self, given: Any) -> tuple[str, bool, dict[str, Any] | None]:
-        record = self._directory.latest()
-        if record is None or record["retired"]:
-            choosing.explain_absence(self._directory, self.number, self._model, self.guard.job, given)
-            return self._directory.folder, False, None
-        path = self._directory.checkpoint_path(record["save"])
-        prefers_own = choosing.prefers_own(self.trainer, path, record["global_step"], given)
-        return self._directory.folder, True, record if prefers_own else None
+    def _note_stop(self) -> str | None:
+        notes = session().identity.notes(self.guard.job)
+        if self._got_further():
+            progress.note_progress(notes)
+        return progress.note_stop(notes, self.trainer.global_step, self.choice.description)
 
     def _save(self, stage: str) -> str:
-        trainer = self.trainer
-        save = self.guard.by_rank_zero("the save", None, lambda _: f"step-{trainer.global_step}-{secrets.token_hex(4)}")
-        self._save_own_state(save, stage)
-        trainer.save_checkpoint(self._directory.checkpoint_path(save), weights_only=False)
-        checkpoints.wait_for_checkpoint(trainer)
-        for logger in trainer.loggers:
-            logger.save()
-        self.guard.by_rank_zero("the commit of the save", None, lambda _: self._commit(save, stage))
+        assert self._directory is not None
+        fields = {"stage": stage, **self.choice.fields()}
+        path = saving.save(self.trainer, self.guard, self.recording, self._directory, fields)
         self._has_checkpoint = True
-        return self._directory.checkpoint_path(save)
+        if self.trainer.is_global_zero:
+            self.choice.note_save()
+        return path
 
-    def _save_own_state(self, save: str, stage: str) -> None:
-        rank, state = self.trainer.global_rank, self.recording.state(is_finished=stage == FINISHED)
-        if state["data"] is None and stage != FINISHED and (data := approximate.data_state(self.trainer)) is not None:
-            self._directory.save_part(save, f"data-{rank}", data)
-        try:
-            self._directory.save_part(save, f"rank-{rank}", state)
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            log.warning("The resume will not be exact, since a batch or a loader's state cannot be saved: %s", error)
 
-    def _commit(self, save: str, stage: str) -> None:
-        trainer = self.trainer
-        if any(tables := loggers.tables(trainer)):
-            self._directory.save_part(save, "tables", tables)
-        record = {
-            "save": save,
-            "global_step": trainer.global_step,
-            "fit_number": self.number,
-            "model": self._model,
-            "name_before_setup": self._name_before_setup,
-            "world_size": trainer.world_size,
-            "stage": stage,
-            "retired": False,
-            "loggers": loggers.identities(trainer),
-            "loop": approximate.loop_state(trainer),
-        }
-        self._directory.commit(record)
+def _packed(save: Save | None) -> list[Any] | None:
+    """For the other ranks, which do not need the description."""
+    return None if save is None else [save.directory.folder, {**save.record, "fit": {}}]
+
+
+def _unpacked(packed: list[Any] | None) -> Save | None:
+    return None if packed is None else Save(CheckpointDirectory(packed[0]), packed[1])
 
 
 def _knows_torch() -> bool:
@@ -181,8 +198,12 @@ def _knows_torch() -> bool:
     return not missing
 
 
-def _retire(pid: int) -> None:
-    """The script ran to its end. A later launch that is taken for this one must not load its weights."""
+def _retire(frame: FrameType, pid: int) -> None:
+    """If the script ran to its end, a later launch that is taken for this one must not load its weights.
+
+    After `sys.exit` it may have failed, so its checkpoints stay in use unless the launch has a twin.
+    """
     if os.getpid() == pid and not program.failed():
         for directory in session().finished:
-            directory.retire()
+            with contextlib.suppress(OSError):
+                directory.amend(**{"retired" if program.has_returned(frame) else "exited": True})

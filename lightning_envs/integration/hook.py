@@ -14,10 +14,12 @@ from typing import Any
 
 _FABRIC_PACKAGES = ("lightning_fabric", "lightning.fabric")
 _TRAINER_PACKAGES = ("pytorch_lightning", "lightning.pytorch")
+_OMEGACONF = "omegaconf"
 # Once its connector has loaded, so has everything else of the package that we touch.
 _PACKAGE_OF = {
     **{f"{package}.connector": package for package in _FABRIC_PACKAGES},
     **{f"{package}.trainer.connectors.accelerator_connector": package for package in _TRAINER_PACKAGES},
+    _OMEGACONF: _OMEGACONF,
 }
 # These call int() on the rank variables as they load.
 _RANK_READERS = (*(f"{package}.utilities.rank_zero" for package in _FABRIC_PACKAGES), "torchmetrics.utilities.prints")
@@ -53,15 +55,21 @@ def install_with_environments() -> None:
 
 
 def _register(package: str) -> None:
-    from lightning_envs.integration import environments
+    if package != _OMEGACONF:
+        from lightning_envs.integration import environments
 
-    environments.register()
+        environments.register()
 
 
 def _attach(package: str) -> None:
-    from lightning_envs.integration import patches
+    if package == _OMEGACONF:
+        from lightning_envs.integration import resolver
 
-    patches.attach(package)
+        resolver.offer()
+    else:
+        from lightning_envs.integration import patches
+
+        patches.attach(package)
 
 
 def _listen(listener: Callable[[str], None]) -> None:

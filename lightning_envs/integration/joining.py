@@ -14,6 +14,7 @@ from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.launch import Launch
 from lightning_envs.integration import planning, shape
 from lightning_envs.integration.base_environment import LaunchEnvironment
+from lightning_envs.integration.compat import launching
 from lightning_envs.launchers import lightning, siblings
 from lightning_envs.rendezvous import gpus, group
 from lightning_envs.runs import membership
@@ -49,9 +50,12 @@ def correct_shape(strategy: Any, arrangement: planning.Arrangement) -> None:
     for owner in (strategy, strategy.launcher):
         if hasattr(owner, "num_nodes"):
             owner.num_nodes = plan.num_nodes
-    if arrangement.sees_few_gpus:
-        index = gpus.device_index(launch, request.visible, rendezvous.place_among_sharers)
-        strategy.parallel_devices = [torch.device("cuda", index)] * len(strategy.parallel_devices)
+    if strategy.root_device.type == "cuda":
+        index = group.choose_gpu(rendezvous, request.visible, arrangement.environment._deadline())
+        if arrangement.sees_few_gpus:
+            strategy.parallel_devices = [torch.device("cuda", index)] * len(strategy.parallel_devices)
+        if request.visible != plan.devices:
+            launching.fill_in_mesh(strategy, plan.num_nodes, plan.devices or 1)
 
 
 def agree_on_group(strategy: Any, arrangement: planning.Arrangement) -> None:

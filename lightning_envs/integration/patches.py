@@ -1,7 +1,6 @@
 """Attach the package to one of Lightning's packages. Each function here runs around one of Lightning's own."""
 
 import contextlib
-import os
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ from lightning_envs.integration import shape
 from lightning_envs.integration.compat import launching, patching
 from lightning_envs.integration.compat.connector import Connector
 from lightning_envs.launchers.detection import NO_LAUNCHER
+from lightning_envs.runs import membership
 from lightning_envs.session import session
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ def attach(package: str) -> None:
             sampler_arguments=_sampler_arguments,
             form_group=_form_group,
             guess_rank=_guess_rank,
+            run_trainer=_run_trainer,
         )
     except patching.UnknownLightning as error:
         warn_of_unknown_lightning(error)
@@ -86,7 +87,7 @@ def _choose_devices(original: Callable[[Any], None], connector: Any) -> None:
 
 def _is_nothing_to_do(connector: Connector) -> bool:
     """On a laptop, the rest of the package is never imported."""
-    if connector.environment is not None or session().registered.entries() or session().launchers.hidden(os.environ):
+    if connector.environment is not None or session().registered.entries() or session().launchers.hidden():
         return False
     try:
         return session().launch() is NO_LAUNCHER
@@ -121,6 +122,18 @@ def _set_up_environment(original: Callable[[Any], None], strategy: Any) -> None:
             original(strategy)
             joining.agree_on_group(strategy, arrangement)
     _check_shards(strategy)
+
+
+def _run_trainer(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    arrangement = arrangement_of(trainer.strategy)
+    with contextlib.ExitStack() as stack:
+        # A script that did not ask for several ranks expects all predictions back.
+        if trainer.state.fn == "predict" and arrangement is not None and arrangement.plan.differs_from_stock:
+            stack.enter_context(launching.on_one_device(trainer))
+        stack.enter_context(membership.training_alone(not hasattr(trainer.strategy, "cluster_environment")))
+        session().running.append(trainer)
+        stack.callback(session().running.remove, trainer)
+        return original(trainer, *args, **kwargs)
 
 
 def _check_shards(strategy: Any) -> None:

@@ -40,6 +40,14 @@ def arrange(connector: Connector) -> Arrangement | None:
     if passed is None and (found := session().detect_for_all(session().registered.find)) is not None:
         _, connector.environment = found
         return None
+    if passed is None and (connector.strategy is shape.Strategy.SINGLE or _asks_for_one_device(connector)):
+        # It will not use the launcher's variables, so their faults cannot stop it. Faults in our own can.
+        session().launchers.mode()
+        try:
+            session().launch()
+        except LaunchError as error:
+            session().warn_once(f"This Trainer runs alone on one device, as it asked to. The launch is broken: {error}")
+            return None
     launch = session().detect_for_all(session().launch if passed is None else session().requested_launch)
     if launch.left_to_lightning and (passed is None or launch.launcher is not None):
         if passed is not None:
@@ -56,6 +64,10 @@ def arrange(connector: Connector) -> Arrangement | None:
         connector.environment = environment
         return None
     return arrangement
+
+
+def _asks_for_one_device(connector: Connector) -> bool:
+    return connector.strategy is None and connector.num_nodes is None and connector.devices == 1
 
 
 def _class_for(launcher: str | None) -> Any:
@@ -91,6 +103,8 @@ def _arrange(connector: Connector, environment: LaunchEnvironment) -> Arrangemen
         visible=connector.accelerator.auto_device_count(),
         in_helper=session().launchers.is_helper(launch),
         in_a_trial=roles.is_in_a_trial(),
+        in_a_trainer=bool(session().running),
+        has_one_device=connector.uses_mps,
         under_submitit=_is_submitted_function(),
     )
     strategy_seconds = connector.timeout.total_seconds() if connector.timeout else 0
@@ -104,7 +118,7 @@ def _arrange(connector: Connector, environment: LaunchEnvironment) -> Arrangemen
         connector.environment = connector.stock_local_environment()
         return None
     if plan.alone:
-        _explain_alone(launch)
+        _explain_alone(launch, request)
     elif plan.devices is None or (launch.node_rank is None and launch.may_start_siblings):
         launch = environment._meet().launch
         plan = shape.decide(launch, launcher, request)
@@ -135,19 +149,19 @@ def _is_submitted_function() -> bool:
     )
 
 
-def _explain_alone(launch: Launch) -> None:
+def _explain_alone(launch: Launch, request: shape.Request) -> None:
     trained_together = launch.has_siblings or membership.recall() is not None or dist.is_initialized()
-    if launch.rank == 0 and not trained_together:
+    if launch.rank == 0 and not trained_together and not request.in_a_trainer:
+        fix = 'accelerator="cpu"' if request.has_one_device else 'strategy="ddp"'
         session().warn_once(
             f"{launch.world_size} processes were launched, but each will train alone on one device. To train them as "
-            'one job, pass strategy="ddp" and leave out `devices`. If they are separate runs, set '
+            f"one job, pass {fix} and leave out `devices`. If they are separate runs, set "
             "LIGHTNING_ENVS=independent."
         )
 
 
 def _mention_hidden_launchers() -> None:
-    """`salloc` names its job "interactive" by itself, so the hiding may be no one's wish."""
-    for name, reason in session().launchers.hidden(os.environ).items():
+    for name, reason in session().launchers.hidden().items():
         is_second_task = os.environ.get(session().launchers.all()[name]._rank_variable or "") == "1"
         if is_second_task and not roles.is_worker_of_a_server():
             log.warning(

@@ -32,6 +32,10 @@ class Request:
     # A rank's own program started this process.
     in_helper: bool = False
     in_a_trial: bool = False
+    # Another Trainer is running, perhaps on this rank alone.
+    in_a_trainer: bool = False
+    # The accelerator has one device for the whole machine, as a Mac's has.
+    has_one_device: bool = False
     under_submitit: bool = False
 
 
@@ -46,6 +50,8 @@ class Plan:
     alone: bool = False
     # Stock Lightning would not have joined these tasks, so they might be a sweep.
     inferred: bool = False
+    # The script named no strategy, and stock Lightning would not have made one job of this size from its numbers.
+    differs_from_stock: bool = False
 
 
 def decide(launch: Launch, launcher: Launcher, request: Request) -> Plan:
@@ -73,7 +79,8 @@ def decide(launch: Launch, launcher: Launcher, request: Request) -> Plan:
     one_task_a_node = launch.local_world_size == 1 and num_nodes == launch.world_size
     if launch.may_start_siblings and count > 1 and one_task_a_node:
         _check_can_start_siblings(request, count)
-        return Plan(count, num_nodes, siblings=count, inferred=request.strategy is None and request.num_nodes is None)
+        unsaid = request.strategy is None and request.num_nodes is None
+        return Plan(count, num_nodes, siblings=count, inferred=unsaid, differs_from_stock=unsaid)
     if request.devices is not None and launch.local_world_size not in (None, request.devices):
         # Under MPI, this node cannot tell yet whether all others run one task too.
         undecided = launch.may_start_siblings and launch.local_world_size == 1 and launch.num_nodes is None
@@ -83,7 +90,8 @@ def decide(launch: Launch, launcher: Launcher, request: Request) -> Plan:
                 f"has devices={request.devices}.\nRemove devices, or launch with "
                 f"{launcher.tasks_option.format(request.devices)}."
             )
-    return Plan(launch.local_world_size or request.devices, num_nodes, inferred=inferred)
+    differs = inferred and count * (request.num_nodes or 1) != launch.world_size
+    return Plan(launch.local_world_size or request.devices, num_nodes, inferred=inferred, differs_from_stock=differs)
 
 
 def _one_task(launcher: Launcher, request: Request) -> Plan:
@@ -105,7 +113,7 @@ def _stays_alone(request: Request) -> bool:
     if request.strategy is not None or request.num_nodes is not None or request.names_environment:
         return request.strategy is Strategy.SINGLE
     # Here the other ranks are not running the same Trainer, so a default that comes to one device is left at that.
-    on_its_own = request.in_helper or request.in_a_trial
+    on_its_own = request.in_helper or request.in_a_trial or request.in_a_trainer or request.has_one_device
     return request.devices == 1 or (on_its_own and (request.devices or request.visible) == 1)
 
 

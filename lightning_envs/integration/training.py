@@ -1,6 +1,7 @@
 """Attach the guard to Lightning's fit. Each function here runs around one of Lightning's own."""
 
 import signal
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -46,6 +47,8 @@ def _wrap_loops(package: str) -> bool:
             start_children=_start_children,
             set_up=_set_up,
             restore=_restore,
+            make_optimizers=_make_optimizers,
+            restore_training=_restore_training,
             restore_optimizers=_restore_optimizers,
             register_handlers=_register_handlers,
             run_fit=_run_fit,
@@ -90,10 +93,33 @@ def _set_up(original: Original, trainer: Any) -> None:
 
 
 def _restore(original: Original, connector: Any, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
-    if (fit := _fit_of(connector.trainer)) is not None and (own := fit.choose_checkpoint(checkpoint_path)) is not None:
-        checkpoints.restore_own_checkpoint(original, connector, own)
+    def load(own: str | None) -> None:
+        if own is None:
+            original(connector, checkpoint_path, *args, **kwargs)
+        else:
+            checkpoints.restore_own_checkpoint(original, connector, own)
+
+    if (fit := _fit_of(connector.trainer)) is None:
+        load(None)
     else:
-        original(connector, checkpoint_path, *args, **kwargs)
+        options = checkpoints.loading_options(original, connector, checkpoint_path, *args, **kwargs)
+        fit.restore_modules(checkpoint_path, options, load)
+
+
+def _make_optimizers(original: Original, module: Any) -> Any:
+    optimizers, *_ = made = original(module)
+    if (fit := session().fit) is not None and fit.trainer.lightning_module is module:
+        fit.choice.note_optimizers(optimizers)
+    return made
+
+
+def _restore_training(original: Original, connector: Any) -> None:
+    """A checkpoint that is being loaded before ours is a Tuner's, which is undoing its trial steps."""
+    if (fit := _fit_of(connector.trainer)) is not None and not (
+        fit.awaits_load and checkpoints.is_loading(connector.trainer)
+    ):
+        fit.decide()
+    original(connector)
 
 
 def _restore_optimizers(original: Original, connector: Any) -> None:
@@ -111,6 +137,9 @@ def _register_handlers(original: Original, connector: Any) -> None:
         session().signals.note(signal.SIGTERM, users_handler)
         # `on_fit_start` may have replaced ours.
         session().signals.arm(_hooks_of(connector.trainer)._requeue_signal)
+    elif is_inside_a_fit(connector.trainer) and threading.current_thread() is threading.main_thread():
+        # The outer fit saves first, and then raises Lightning's exception.
+        signal.signal(signal.SIGTERM, users_handler)
 
 
 def _run_fit(original: Original, loop: Any) -> None:

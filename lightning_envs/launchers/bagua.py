@@ -17,6 +17,7 @@ class Bagua(Launcher):
     tasks_option = "`--nproc_per_node={}`"
     shown_variables = ("BAGUA_SERVICE_PORT",)
     _evidence = "BAGUA_SERVICE_PORT and Bagua's other variables are set"
+    _size_variable = "WORLD_SIZE"
     _task_variables = ("BAGUA_SERVICE_PORT",)
     _variable_prefixes = ()
     _starts_sweeps = False

@@ -44,6 +44,8 @@ class Launcher:
     # What `doctor` gives as the reason for choosing this launcher.
     _evidence = "its variables are set"
     _rank_variable: str | None = None
+    # Unless it names several processes, the launcher's other variables are strays, and may be broken.
+    _size_variable: str | None = None
     # They tell one task from another. The default is to go by what `read` makes of all variables.
     _task_variables: tuple[str, ...] | None = None
     # Of the variables that are set anew at each launch. The default is the name in capitals.
@@ -74,6 +76,10 @@ class Launcher:
         """Complete the `given` route, which holds the launch's address and port."""
         is_complete = given.hosts and given.given_port
         return given if is_complete or not launch.identity else given.with_derived_ports(launch)
+
+    def _lets_rank_zero_lead(self, launch: Launch) -> bool:
+        """Tell whether rank 0 can look for the others in the background, while the script goes on."""
+        return True
 
     def _lasting_folder(self, environ: Environ) -> Path | None:
         """A folder of this node that outlives the launcher's restarts of its processes."""

@@ -4,8 +4,10 @@ import contextlib
 import functools
 import itertools
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from importlib.metadata import EntryPoint
+from typing import TypeVar
 
 from lightning_envs.core import plugins, processes, roles, settings, variables
 from lightning_envs.core.errors import LaunchError
@@ -13,6 +15,8 @@ from lightning_envs.core.launch import Launch, alone
 from lightning_envs.core.variables import Environ
 from lightning_envs.launchers import siblings
 from lightning_envs.launchers.base import Launcher
+
+T = TypeVar("T")
 
 NO_LAUNCHER = alone(left_to_lightning=True)
 INDEPENDENT = alone()
@@ -67,8 +71,9 @@ class Launchers:
             )
         return launch
 
-    def hidden(self, environ: Environ) -> dict[str, str]:
+    def hidden(self) -> dict[str, str]:
         """The launchers that the user has hidden from Lightning, and how."""
+        environ = self.observed()
         return {name: reason for name, launcher in self.all().items() if (reason := launcher._why_hidden(environ))}
 
     def read(self, name: str, environ: Environ) -> Launch | None:
@@ -79,15 +84,17 @@ class Launchers:
                 return None
             _check_place(launch)
         except LaunchError:
-            raise
+            if self.mode(environ) == name or not _are_strays(self.all()[name], environ):
+                raise
+            return None
         except Exception as error:
             self._blame(name, error)
             return None
         return replace(
             launch,
             launcher=name,
-            main_address=launch.main_address or variables.main_address(environ),
-            main_port=launch.main_port or variables.main_port(environ),
+            main_address=launch.main_address or _if_valid(variables.main_address, environ),
+            main_port=launch.main_port or _if_valid(variables.main_port, environ),
             may_start_siblings=launch.may_start_siblings or self.is_outside(name),
         )
 
@@ -170,6 +177,27 @@ class Launchers:
             ) from error
         self._installed.discard(self._entries.pop(name), error)
         self._settled = False
+
+
+def _are_strays(launcher: Launcher, environ: Environ) -> bool:
+    """Going on alone is wrong only if there are other processes."""
+    if launcher._size_variable is None:
+        return False
+    size = variables.text(environ, launcher._size_variable) or ""
+    if size.lstrip("+-").isdecimal():
+        return size.lstrip("+0") in ("", "1") or size.startswith("-")
+    # With no size, a later rank is evidence enough. RANK alone means too many things, unless an address goes with it.
+    rank = variables.text(environ, launcher._rank_variable or "") or "0"
+    is_later = rank.isdecimal() and rank.lstrip("0") != ""
+    return not is_later or (launcher._ranks_by_hand and variables.text(environ, "MASTER_ADDR") is None)
+
+
+def _if_valid(read: Callable[[Environ], T], environ: Environ) -> T | None:
+    """A bad value is reported by the rendezvous, if there is one."""
+    try:
+        return read(environ)
+    except LaunchError:
+        return None
 
 
 def _claims(launcher: Launcher) -> bool:

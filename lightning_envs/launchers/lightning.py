@@ -12,6 +12,7 @@ class Lightning(Launcher):
     depth = 2
     shown_variables = ("NODE_RANK",)
     _evidence = "NODE_RANK is set, so the Trainer is left to Lightning"
+    _size_variable = "WORLD_SIZE"
     _task_variables = _variable_prefixes = ()
 
     def read(self, environ: Environ) -> Launch | None:

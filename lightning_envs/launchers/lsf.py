@@ -12,6 +12,7 @@ class LSF(Launcher):
     depth = 50
     command = "jsrun"
     _evidence = "jsrun's variables are set, so the Trainer is left to Lightning"
+    _size_variable = "JSM_NAMESPACE_SIZE"
     _task_variables = _variable_prefixes = ()
     _corrects_early_rank = False
 

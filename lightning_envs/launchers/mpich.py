@@ -1,6 +1,7 @@
 """Hydra, the launcher of MPICH and Intel MPI."""
 
 import functools
+import importlib.util
 import os
 from dataclasses import replace
 
@@ -20,6 +21,7 @@ class MPICH(Launcher):
     shown_variables = ("PMI_SIZE",)
     _evidence = "MPI_LOCALRANKID is set"
     _rank_variable = "PMI_RANK"
+    _size_variable = "PMI_SIZE"
     _task_variables = ("MPI_LOCALRANKID",)
     _variable_prefixes = ("PMI", "HYDRA_", "I_MPI_", "MPI")
 
@@ -44,6 +46,10 @@ class MPICH(Launcher):
             os.environ["PMI_SIZE"] = size = str(self._hydra.size)
             return {**environ, "PMI_SIZE": size}
         return environ
+
+    def _lets_rank_zero_lead(self, launch: Launch) -> bool:
+        """The script's `MPI_Init` would use Hydra's socket while we wait on it."""
+        return bool(launch.main_address and launch.main_port) or importlib.util.find_spec("mpi4py") is None
 
     def _route(self, launch: Launch, given: Route, deadline: Deadline, listen: Listen) -> Route:
         # Hydra passes every variable to every rank, so all ranks take the same branch.

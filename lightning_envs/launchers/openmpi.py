@@ -21,6 +21,7 @@ class OpenMPI(Launcher):
     shown_variables = ("OMPI_COMM_WORLD_SIZE",)
     _evidence = "OMPI_COMM_WORLD_RANK is set"
     _rank_variable = "OMPI_COMM_WORLD_RANK"
+    _size_variable = "OMPI_COMM_WORLD_SIZE"
     _task_variables = ("PMIX_NAMESPACE", "OMPI_COMM_WORLD_RANK")
     _variable_prefixes = ("OMPI_", "PMI", "PRTE_", "HWLOC_")
 

@@ -13,22 +13,24 @@ class Preset(Launcher):
     shown_variables = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LOCAL_SIZE", "GROUP_RANK", "PET_NNODES")
     _evidence = "RANK and WORLD_SIZE are set"
     _rank_variable = "RANK"
+    _size_variable = "WORLD_SIZE"
     _task_variables = _variable_prefixes = ()
     _starts_sweeps = False
     _ranks_by_hand = True
 
     def read(self, environ: Environ) -> Launch | None:
-        if variables.text(environ, "RANK") is None:
+        # -1 is a common way to say "not distributed".
+        if variables.text(environ, "RANK") in (None, "-1"):
             return None
-        needed = COMPLETE_SET[:2] if variables.integer(environ, "WORLD_SIZE", 1) == 1 else COMPLETE_SET
         seen = f"RANK={variables.integer(environ, 'RANK')} is set"
-        variables.require(environ, needed, seen, "Set them on every process, or unset RANK to run alone.")
+        variables.require(environ, ("WORLD_SIZE",), seen, "Set it on every process, or unset RANK to run alone.")
         return describe(environ)
 
     def _overrules(self, environ: Environ, deeper: Launch) -> bool:
         """They are stale copies, unless they are a complete set with another size: an unknown inner launcher's."""
         is_complete = all(variables.text(environ, name) for name in COMPLETE_SET)
-        return is_complete and variables.integer(environ, "WORLD_SIZE", 1) != deeper.world_size
+        size = variables.text(environ, "WORLD_SIZE") or ""
+        return is_complete and size.isdecimal() and size.lstrip("0") != str(deeper.world_size)
 
 
 def describe(environ: Environ) -> Launch:

@@ -1,5 +1,6 @@
 """Slurm's srun. The step is the launch; the job is only its allocation."""
 
+import contextlib
 import functools
 import os
 import re
@@ -17,6 +18,8 @@ from lightning_envs.schedulers.slurm import Slurm
 
 # Higher ids, or negative ones, mark the batch script and other steps that are not launches.
 _LAST_ORDINARY_STEP = 0xFFFFFFF0
+# Lightning ignores a job of this name, so people use it to run tasks apart. The second is a note of our own.
+_ESCAPE, _NAMED_BY_SALLOC = "interactive", "named by salloc"
 _TASK_COUNT = re.compile(r"([1-9][0-9]{0,8})(?:\(x([1-9][0-9]{0,8})\))?")
 
 
@@ -30,6 +33,7 @@ class Srun(Launcher):
         "SLURM_STEP_TASKS_PER_NODE",
     )
     _rank_variable = "SLURM_PROCID"
+    _size_variable = "SLURM_STEP_NUM_TASKS"
     _task_variables = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID")
     _variable_prefixes = ("SLURM", "SRUN_")
     _hint_for_one_task = " A batch script or a shell is one task: put `srun` before the command."
@@ -64,17 +68,48 @@ class Srun(Launcher):
         )
 
     def _observe(self, environ: Environ) -> Environ:
+        if not variables.text(environ, "SLURM_STEP_NUM_TASKS"):
+            return environ
+        corrections = {}
+        if self._is_batch_script(environ):
+            # It was submitted from inside a step, and has that step's variables.
+            corrections["SLURM_STEP_ID"] = "-5"
         if "SLURM_PTY_PORT" in environ and not self._may_be_in_terminal_shell:
-            return {**environ, "SLURM_PTY_PORT": ""}
-        return environ
+            corrections["SLURM_PTY_PORT"] = ""
+        is_of_several = variables.text(environ, "SLURM_STEP_NUM_TASKS") != "1"
+        if is_of_several and variables.text(environ, "SLURM_JOB_NAME") == _ESCAPE and self._was_named_by_salloc:
+            corrections[_NAMED_BY_SALLOC] = "1"
+        return {**environ, **corrections} if corrections else environ
 
     @functools.cached_property
+    def _task_and_daemon(self) -> tuple[processes.Process, processes.Process] | None:
+        """A container, or /proc mounted with hidepid, hides the daemon."""
+        return next((pair for pair in processes.lineage() if pair[1].read("comm").strip() == "slurmstepd"), None)
+
+    def _is_batch_script(self, environ: Environ) -> bool:
+        if self._task_and_daemon is not None:
+            return f"[{environ.get('SLURM_JOB_ID')}.batch]" in self._task_and_daemon[1].read("cmdline")
+        nodes = [environ.get(name, "") for name in ("SLURM_JOB_NUM_NODES", "SLURM_STEP_NUM_NODES")]
+        is_comparable = "SLURM_HET_SIZE" not in environ and all(map(re.compile("[0-9]{1,9}").fullmatch, nodes))
+        return is_comparable and int(nodes[0]) < int(nodes[1])
+
+    @property
     def _may_be_in_terminal_shell(self) -> bool:
         """SLURM_PTY_PORT also reaches the steps started from a terminal, and every task of `srun --pty python`."""
-        for task, parent in processes.lineage():
-            if parent.read("comm").strip() == "slurmstepd":
-                return task.has_terminal and task.pid != os.getpid()
-        return True
+        if self._task_and_daemon is None:
+            # The daemon always sets this, so without it there are only the variables to go by.
+            return "SLURM_TASK_PID" not in os.environ or processes.Process(os.getpid()).has_terminal
+        task = self._task_and_daemon[0]
+        return task.has_terminal and task.pid != os.getpid()
+
+    @functools.cached_property
+    def _was_named_by_salloc(self) -> bool:
+        # The script itself may have set the name.
+        if processes.Process(os.getpid()).environ.get("SLURM_JOB_NAME") != _ESCAPE:
+            return False
+        with contextlib.suppress(LaunchError):
+            return (job := Slurm().read(os.environ)) is not None and Slurm().was_named_by_salloc(job)
+        return False
 
     def _why_hidden(self, environ: Environ) -> str | None:
         if not variables.text(environ, "SLURM_JOB_ID"):
@@ -82,9 +117,8 @@ class Srun(Launcher):
         ntasks_deleted = variables.text(environ, "SLURM_NTASKS") is None and any(
             variables.text(environ, name) for name in ("SLURM_NPROCS", "SLURM_STEP_NUM_TASKS")
         )
-        if ntasks_deleted or variables.text(environ, "SLURM_JOB_NAME") == "interactive":
-            return 'the job is named "interactive", or SLURM_NTASKS is unset'
-        return None
+        is_named_so = variables.text(environ, "SLURM_JOB_NAME") == _ESCAPE and _NAMED_BY_SALLOC not in environ
+        return f'the job is named "{_ESCAPE}", or SLURM_NTASKS is unset' if ntasks_deleted or is_named_so else None
 
     def _explain(self, launch: Launch) -> str:
         if launch.hostlist is None:

@@ -22,6 +22,7 @@ class TorchElastic(Launcher):
     shown_variables = ("TORCHELASTIC_RESTART_COUNT",)
     _evidence = "TORCHELASTIC_RUN_ID is set"
     _rank_variable = "RANK"
+    _size_variable = "WORLD_SIZE"
     _task_variables = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
     _variable_prefixes = ("TORCHELASTIC_", "GROUP_", "ROLE_")
     _starts_sweeps = False
@@ -29,13 +30,10 @@ class TorchElastic(Launcher):
     def read(self, environ: Environ) -> Launch | None:
         if not is_worker(environ):
             return None
-        names = (*preset.COMPLETE_SET, "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")
-        variables.require(
-            environ,
-            names,
-            "TORCHELASTIC_RUN_ID says that torchrun started this process",
-            "Do not unset the launcher's variables.",
-        )
+        seen = "TORCHELASTIC_RUN_ID says that torchrun started this process"
+        variables.require(environ, ("RANK", "WORLD_SIZE"), seen, "Do not unset the launcher's variables.")
+        if not all(variables.text(environ, name) for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")):
+            return preset.describe(environ)
         rank, world_size = variables.index_and_count(environ, "RANK", "WORLD_SIZE")
         local_rank, local_size = variables.index_and_count(environ, "LOCAL_RANK", "LOCAL_WORLD_SIZE", world_size)
         node_rank = variables.required_integer(environ, "GROUP_RANK", 0, world_size - 1)

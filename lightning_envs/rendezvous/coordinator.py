@@ -9,7 +9,7 @@ from lightning_envs.core.deadline import Deadline
 from lightning_envs.core.errors import LaunchError, LaunchTimeout
 from lightning_envs.core.launch import Launch
 from lightning_envs.rendezvous import progress
-from lightning_envs.rendezvous.exchange import PARTING_SECONDS, Post, Question, describe_error, name_ranks
+from lightning_envs.rendezvous.exchange import PARTING_SECONDS, Post, Question, describe_error, name_ranks, out_of_step
 from lightning_envs.rendezvous.store import StoreClient
 
 # Participants are blocked on their answer, so one that takes this long to confirm it is gone.
@@ -115,11 +115,9 @@ class Coordinator:
                 f"Two processes claim rank {rank}, on {posts[rank].host} and on {host}.\nGive each process its own "
                 "RANK, do not export RANK before the launcher runs, and give each job its own MASTER_PORT."
             )
-        if message.get("topic") != topic:
-            raise LaunchError(
-                f"Rank 0 is at {topic}, but rank {rank} is at {message.get('topic')}; each would wait for the other."
-                "\nMake the same calls on every rank, in the same order."
-            )
+        # Calls of one function sort out their arguments themselves.
+        if str(message.get("topic")).partition("(")[0] != topic.partition("(")[0]:
+            raise out_of_step(topic, rank, message.get("topic"))
         return Post(rank, host, message.get("data"))
 
     def _read_posts(self) -> list[tuple[int, dict[str, Any]]]:

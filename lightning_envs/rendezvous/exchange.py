@@ -39,5 +39,12 @@ def name_ranks(ranks: list[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {compress_numbers(ranks)}"
 
 
+def out_of_step(topic: str, rank: int, its_topic: object) -> LaunchError:
+    return LaunchError(
+        f"Rank 0 is at {topic}, but rank {rank} is at {its_topic}; each would wait for the other."
+        "\nMake the same calls on every rank, in the same order."
+    )
+
+
 def describe_error(error: BaseException) -> str:
     return (str(error) if isinstance(error, LaunchError) else repr(error))[:LONGEST_ERROR]

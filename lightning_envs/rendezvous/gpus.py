@@ -35,11 +35,21 @@ def check_enough(launch: Launch, visible: int, scheduler: Scheduler) -> None:
         )
 
 
-def device_index(launch: Launch, visible: int, place_among_sharers: int | None = None) -> int:
+def device_index(launch: Launch, visible: int, place_among_sharers: int) -> int:
     """Tasks that see only some of the node's GPUs divide those among the tasks that see the same ones."""
     if visible >= (launch.local_world_size or 1):
         return launch.local_rank
-    return (launch.local_rank if place_among_sharers is None else place_among_sharers) % visible
+    return place_among_sharers % visible
+
+
+def visible_hardware(launch: Launch, visible: int) -> list[str]:
+    """With device cgroups, tasks that see different GPUs all call them 0,1. Only UUIDs tell. This starts CUDA."""
+    import torch
+
+    if not 1 < visible < (launch.local_world_size or 1) or not torch.cuda.is_available():
+        return [visibility(os.environ)]
+    torch.cuda.init()
+    return [hardware_name(index) for index in range(visible)]
 
 
 def hardware_name(index: int) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from lightning_envs.core.deadline import Deadline
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.launch import Launch
 from lightning_envs.core.log import log
-from lightning_envs.rendezvous import addresses
+from lightning_envs.rendezvous import addresses, gpus
 from lightning_envs.rendezvous.exchange import Post
 from lightning_envs.rendezvous.rendezvous import Rendezvous
 
@@ -40,6 +41,23 @@ def summarise(value: object) -> list[str]:
 def agree(rendezvous: Rendezvous, intent: Intent, deadline: Deadline) -> bool:
     """Raise on all ranks unless their intents fit together. Return whether all of them handle pre-emption."""
     return bool(rendezvous.ask("the start of the process group", intent, _judge, deadline))
+
+
+def choose_gpu(rendezvous: Rendezvous, visible: int, deadline: Deadline) -> int:
+    """Return the index of this rank's GPU. All ranks call this."""
+
+    def places(posts: list[Post]) -> list[int]:
+        sharers: Counter[str] = Counter()
+        found = {}
+        for post in sorted(posts, key=lambda post: post.data[0]):
+            found[post.rank] = sharers[post.data[1]]
+            sharers[post.data[1]] += 1
+        return [found[post.rank] for post in posts]
+
+    launch = rendezvous.launch
+    seen = files.digest(launch.node_rank, gpus.visible_hardware(launch, visible))
+    place = rendezvous.ask("the choice of GPUs", [launch.local_rank, seen], places, deadline)
+    return gpus.device_index(launch, visible, place)
 
 
 def check_existing(launch: Launch) -> None:

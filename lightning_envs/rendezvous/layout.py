@@ -17,15 +17,12 @@ class Report(NamedTuple):
     # The name by which this rank reached rank 0, and its own address on that route.
     via: str
     address: str
-    visible_gpus: str
     remembered_run_id: str | None
 
 
 class Seat(NamedTuple):
     node_rank: int
     local_size: int
-    # This rank's position among those on its node that see the same GPUs.
-    place_among_sharers: int
 
 
 def read_reports(posts: list[Post]) -> list[Report]:
@@ -36,12 +33,8 @@ def read_reports(posts: list[Post]) -> list[Report]:
 
 
 def seats(posts: list[Post], reports: list[Report]) -> list[Seat]:
-    seated = {}
-    for node_rank, ranks in enumerate(_nodes(posts, reports)):
-        sharers: Counter[str] = Counter()
-        for rank in sorted(ranks, key=lambda rank: reports[rank].local_rank):
-            seated[rank] = Seat(node_rank, len(ranks), sharers[reports[rank].visible_gpus])
-            sharers[reports[rank].visible_gpus] += 1
+    nodes = enumerate(_nodes(posts, reports))
+    seated = {rank: Seat(node_rank, len(ranks)) for node_rank, ranks in nodes for rank in ranks}
     return [seated[rank] for rank in range(len(posts))]
 
 

@@ -14,7 +14,7 @@ from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.launch import Launch
 from lightning_envs.launchers.base import Launcher
 from lightning_envs.launchers.hostlist import compress_hosts
-from lightning_envs.rendezvous import addresses, bootstrap, gpus, layout
+from lightning_envs.rendezvous import addresses, bootstrap, layout
 from lightning_envs.rendezvous.coordinator import Coordinator
 from lightning_envs.rendezvous.exchange import Post, Question
 from lightning_envs.rendezvous.participant import Participant
@@ -40,7 +40,6 @@ class Rendezvous:
         # Unique to this rendezvous, and the same on all its ranks.
         self.nonce = ""
         self.run_id = ""
-        self.place_among_sharers = 0
         self.groups_formed = 0
 
     def ask(self, topic: str, data: object, answer: Callable[[list[Post]], list[Any]], deadline: Deadline) -> Any:
@@ -73,13 +72,12 @@ class Rendezvous:
             launch.node_name,
             self.client.host,
             self.client.own_address,
-            gpus.visibility(os.environ),
             known_run_id,
         )
         with self._watching_for_rival():
             welcome = self.ask("the rendezvous", report, lambda posts: self._welcome(posts, choose_run_id), deadline)
         self.nonce, self.run_id, address, peer, num_nodes, even, *seat = welcome
-        node_rank, local_size, self.place_among_sharers = seat
+        node_rank, local_size = seat
         if not settings.is_run_id(self.run_id):
             raise LaunchError(f"Rank 0 sent the run id {self.run_id!r}, which is not safe in a path.")
         self._connection.bootstrap_store = None

@@ -46,11 +46,11 @@ class StoreClient:
     own_address: str = LOOPBACK
 
     def put(self, key: str, value: object) -> None:
-        self.store.set(self.prefix + key, json.dumps(value, separators=(",", ":")))
+        self.store.set(self.prefix + key, _encode(value))
 
     def put_many(self, values: dict[str, object]) -> None:
         for keys in _batches(list(values)):
-            texts = [json.dumps(values[key], separators=(",", ":")) for key in keys]
+            texts = [_encode(values[key]) for key in keys]
             self.store.multi_set([self.prefix + key for key in keys], texts)  # type: ignore[attr-defined]
 
     def peek(self, key: str) -> Any:
@@ -152,6 +152,11 @@ def _greeting_is_current() -> bool:
 def _batches(keys: list[str]) -> list[list[str]]:
     """A request with all keys of a very large job would stall the server."""
     return [keys[start : start + _KEYS_A_REQUEST] for start in range(0, len(keys), _KEYS_A_REQUEST)]
+
+
+def _encode(value: object) -> Any:
+    """Without escapes beyond JSON's own, so a shared value at most doubles."""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="surrogatepass")
 
 
 def _decode(content: bytes) -> Any:

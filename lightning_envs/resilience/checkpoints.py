@@ -9,6 +9,7 @@ import json
 import os
 import posixpath
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from lightning_envs.core.errors import LaunchError
 
 # Format 2 adds a file for each rank, and to the record what is needed before the script's `setup`.
 FORMAT = 2
+STEP, VALIDATION, FINISHED = "step", "validation", "finished"
 _RECORD = "latest.json"
 _FIELDS = {
     "save": str,
@@ -39,10 +41,12 @@ def run_folder(default_root_dir: str, run_id: str) -> str:
     return posixpath.join(root, "requeue_checkpoints", run_id)
 
 
-def directories_of(run: str) -> list["CheckpointDirectory"]:
+def saves_in(run: str) -> list["Save"]:
+    """The latest save of each fit of a run."""
     fs, path = fsspec.core.url_to_fs(run)
     folders = fs.ls(path, detail=False) if fs.isdir(path) else []
-    return [CheckpointDirectory(posixpath.join(run, posixpath.basename(each.rstrip("/")))) for each in sorted(folders)]
+    found = (CheckpointDirectory(posixpath.join(run, posixpath.basename(each.rstrip("/")))) for each in sorted(folders))
+    return [Save(directory, record) for directory in found if (record := directory.latest()) is not None]
 
 
 class CheckpointDirectory:
@@ -65,10 +69,6 @@ class CheckpointDirectory:
             raise LaunchError(f"{path} is damaged, and was left as it is.\nRemove it to start afresh.")
         return record
 
-    def neighbours(self) -> list["CheckpointDirectory"]:
-        """The directories of the run's other fits."""
-        return [each for each in directories_of(posixpath.dirname(self.folder)) if each.folder != self.folder]
-
     def commit(self, record: dict[str, Any]) -> None:
         """Make a whole save the latest, and only then remove the others."""
         if self._is_local:
@@ -79,13 +79,15 @@ class CheckpointDirectory:
         for path in self._fs.ls(self._path, detail=False):
             name = posixpath.basename(path.rstrip("/"))
             if name != record["save"] and _SAVE.fullmatch(name):
-                with contextlib.suppress(OSError):
-                    self._fs.rm(path, recursive=True)
+                self.discard(name)
 
-    def retire(self) -> None:
-        """Keep the checkpoint, but never resume from it."""
-        if (record := self.latest()) is not None and not record["retired"]:
-            self._write({**record, "retired": True})
+    def discard(self, save: str) -> None:
+        with contextlib.suppress(OSError):
+            self._fs.rm(f"{self._path}/{save}", recursive=True)
+
+    def amend(self, **fields: object) -> None:
+        if (record := self.latest()) is not None:
+            self._write({**record, **fields})
 
     def save_part(self, save: str, name: str, state: object) -> None:
         """Keep beside Lightning's checkpoint what that leaves out."""
@@ -113,3 +115,21 @@ class CheckpointDirectory:
             files.write_atomically(Path(self._path, _RECORD), text, durable=True)
         else:
             self._fs.pipe_file(f"{self._path}/{_RECORD}", text.encode())
+
+
+@dataclass(frozen=True)
+class Save:
+    directory: CheckpointDirectory
+    record: dict[str, Any]
+
+    @property
+    def path(self) -> str:
+        return self.directory.checkpoint_path(self.record["save"])
+
+    @property
+    def name(self) -> str:
+        """Of its fit. The directory's name has a suffix if another fit of that name was there first."""
+        return str(self.record.get("name") or posixpath.basename(self.directory.folder))
+
+    def part(self, name: str, device: torch.device | None = None) -> Any:
+        return self.directory.load_part(self.record["save"], name, device)

@@ -8,17 +8,18 @@ from typing import Any
 import torch.distributed as dist
 
 from lightning_envs.resilience import torch_internals
+from lightning_envs.resilience.loader_recorders import IndexRecorder
 from lightning_envs.resilience.passes import as_samples
-from lightning_envs.resilience.recorder import Recorder
 
 
-def rest_of_epoch(recorder: Recorder, recorded: dict[str, Any], used: bytes, world_size: int) -> list[Any] | None:
+def rest_of_epoch(recorder: IndexRecorder, recorded: dict[str, Any], used: bytes, world_size: int) -> list[Any] | None:
     """This rank's indices for the samples not in `used`, or None if they are not whole numbers. All ranks call this.
 
     `recorded` is one earlier rank's pass: its random states make a weighted sampler draw the same samples again.
     """
     sampler = torch_internals.index_sampler(recorder.loader)
-    recorder.generators().write({**recorded["opening"], **recorded["journal"].get(0, {})})
+    recorder.generators().write(recorded["opening"])
+    recorder.drawing_generators().write(recorded["journal"].get(0, {}))
     own = list(sampler)
     of_ranks: list[Any] = [own] * world_size
     if world_size > 1:

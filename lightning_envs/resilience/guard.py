@@ -72,32 +72,41 @@ class Guard:
     def signals_of_all(self, topic: str) -> set[int]:
         return set(self.by_rank_zero(topic, list(self.signals.received), lambda lists: list(set().union(*lists))))
 
-    def leave(self, saved: str, by_hand: str, terminated: Callable[[], BaseException]) -> NoReturn:
-        """After the save: requeue unless the job is being terminated, and exit. The texts are for the log."""
+    def leave(
+        self, saved: str, by_hand: str, terminated: Callable[[int], BaseException], objection: str | None = None
+    ) -> NoReturn:
+        """After the save: requeue unless the job is being terminated or rank 0 has an `objection`, and exit.
+
+        The texts are for the log. `terminated` makes the exception for an exit status after SIGTERM.
+        """
         # Asked only now, since a cancellation may have come during the save.
         numbers = self.signals_of_all("the end of the save")
         if signal.SIGTERM in numbers:
             self._say(f"Got SIGTERM. {saved}. Not requeueing; if the scheduler does, the run resumes. {by_hand}")
-            raise terminated()
+            raise terminated(128 + signal.SIGTERM)
         if numbers & self.signals.held_back.keys():
             self._say(f"{saved}. Requeueing is up to submitit.")
             self.signals.received.update(numbers)
             self.signals.release_submitit()
         else:
-            self._say(f"Got {signal.Signals(min(numbers)).name}. {saved}. Requeueing job {self.job.name}.")
-            if (failure := self._requeue()) is not None:
+            if objection is None:
+                self._say(f"Got {signal.Signals(min(numbers)).name}. {saved}. Requeueing job {self.job.name}.")
+            if (failure := self._requeue(objection)) is not None:
                 self._say(f"The job was not requeued: {failure}\n{saved}. {by_hand}", logging.ERROR)
-                raise SystemExit(1)
+                raise self._exit(1, terminated)
         # Exiting first would let the batch script go on, or the launcher kill rank 0, before the scheduler acts.
         patience = Deadline(_SECONDS_FOR_THE_SCHEDULER_TO_END_US)
         while signal.SIGTERM not in self.signals.received and not patience.passed:
             time.sleep(0.05)
-        raise SystemExit(128 + min(numbers))
+        raise self._exit(128 + min(numbers), terminated)
 
-    def _requeue(self) -> Any:
+    def _exit(self, status: int, terminated: Callable[[int], BaseException]) -> BaseException:
+        return terminated(status) if signal.SIGTERM in self.signals.received else SystemExit(status)
+
+    def _requeue(self, objection: str | None) -> Any:
         def ask(_: list[Any]) -> str | None:
-            if signal.SIGTERM in self.signals.received:
-                return "it got SIGTERM"
+            if objection is not None or signal.SIGTERM in self.signals.received:
+                return objection or "it got SIGTERM"
             # The scheduler answers by sending SIGTERM to the whole job, and its command must live to report success.
             with blocked({*self.signals.armed, signal.SIGTERM}):
                 return self._scheduler.requeue(self.job)

@@ -3,13 +3,14 @@
 import math
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import IterableDataset, Subset
 
-from lightning_envs.resilience import attributes, torch_internals
+from lightning_envs.resilience import attributes, plain, torch_internals
 from lightning_envs.resilience.passes import Pass, as_samples
+from lightning_envs.resilience.randomness import Generators
 from lightning_envs.resilience.recorder import Recorder, is_stateful
 from lightning_envs.resilience.torch_internals import Tagged, Tapped
 from lightning_envs.resilience.worker_states import WorkerSide
@@ -115,9 +116,9 @@ class StreamRecorder(_LoaderRecorder):
         self._pass().note_taken(batch, check=True)
         return batch
 
-    def _begin(self) -> Pass:
-        self.current = Pass(self.generators(), watched_draws=0 if self.workers else math.inf)
-        return self.current
+    @property
+    def _draws_here(self) -> bool:
+        return not self.workers
 
     def _states_to_go_on_from(self) -> dict[int, bytes]:
         iterator = self._iterator()
@@ -166,6 +167,13 @@ class IndexRecorder(_LoaderRecorder):
         self._dealt = state["dealt"]
         return iterator
 
+    def drawing_generators(self) -> Generators:
+        samplers = dict(zip(("sampler", "inner"), _samplers(self.loader), strict=False))
+        if all(type(each).__module__.startswith("torch.") for each in samplers.values()):
+            # These hold the dataset, but use only their own.
+            return Generators(samplers, attributes.walk(samplers, shallow=samplers))
+        return Generators.within(**samplers).few()
+
     def open_with(self, indices: list[Any]) -> Iterator[Any]:
         """Begin a pass over these indices in place of the sampler's."""
         self._begin()
@@ -175,7 +183,7 @@ class IndexRecorder(_LoaderRecorder):
 
     def seek(self, draws: float = math.inf) -> None:
         if self._saved["reuses_workers"] and self._saved["own"] is None and not self._pass().drawn:
-            self._pass().generators.write(self._saved["opening"])
+            self.generators().write(self._saved["opening"])
             self._reopened.reopen_sampler()
         super().seek(draws)
 
@@ -197,7 +205,10 @@ class IndexRecorder(_LoaderRecorder):
             super()._check(current, saved)
         elif (current.drawn, current.index_checksum) != (saved["drawn"], saved["index_checksum"]):
             names = " of ".join(type(sampler).__name__ for sampler in _samplers(self.loader))
-            self.flaws.append(f"the sampler ({names}) gave another order than before, so it has state of its own")
+            self.flaws.append(
+                f"the sampler ({names}) gave another order: it has state of its own, "
+                "or was built from something that has changed since"
+            )
 
     def _draw(self, draw: Callable[[], Any]) -> Any:
         current = self._pass()
@@ -209,9 +220,12 @@ class IndexRecorder(_LoaderRecorder):
 
     def _begin(self) -> Pass:
         self._drawn_ahead, self._dealt = deque(), None
-        size = len(self.loader.dataset) if isinstance(self.loader.dataset, Sized) else 0
-        watched_draws = 1 if self._is_torchs else math.inf
-        self.current = Pass(self.generators(), watched_draws=watched_draws, most_samples=2 * size)
+        self.current = Pass(
+            self.generators().read(),
+            self.drawing_generators(),
+            watched_draws=1 if self._is_torchs else math.inf,
+            most_samples=2 * _length(self.loader.dataset),
+        )
         return self.current
 
 
@@ -230,5 +244,12 @@ def _has_dataset_state(state: object) -> bool:
 
 def _checksum_of(dataset: Any) -> int:
     if isinstance(dataset, Subset) and (samples := as_samples(dataset.indices)) is not None:
-        return attributes.checksum(samples.tobytes(), _checksum_of(dataset.dataset))
-    return len(dataset) if isinstance(dataset, Sized) else 0
+        return plain.checksum(samples.tobytes(), _checksum_of(dataset.dataset))
+    return _length(dataset)
+
+
+def _length(dataset: Any) -> int:
+    try:
+        return len(dataset)
+    except (TypeError, NotImplementedError):
+        return 0

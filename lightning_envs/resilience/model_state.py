@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import prune
 
-from lightning_envs.resilience import attributes, torch_internals
+from lightning_envs.resilience import attributes, plain, torch_internals
 from lightning_envs.resilience.attributes import Path, Roots, Slot
 
 # A larger buffer that is not saved is a constant, such as a mask.
@@ -36,14 +37,14 @@ def own_buffers(model: torch.nn.Module, wrapper: object) -> dict[str, torch.Tens
     return {
         name: buffer
         for name, buffer in model.named_buffers()
-        if _is_ordinary(buffer) and (drift or (name in unsaved and buffer.nbytes <= _MOST_BYTES_A_BUFFER))
+        if plain.is_dense(buffer) and (drift or (name in unsaved and buffer.nbytes <= _MOST_BYTES_A_BUFFER))
     }
 
 
 def set_buffers(model: torch.nn.Module, saved: dict[str, torch.Tensor]) -> None:
     for name, buffer in model.named_buffers():
-        if name in saved and buffer.shape == saved[name].shape and not torch.equal(buffer.cpu(), saved[name].cpu()):
-            buffer.detach().copy_(saved[name])
+        if name in saved:
+            plain.fill(buffer, saved[name])
 
 
 def gradients(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -58,7 +59,7 @@ def set_gradients(model: torch.nn.Module, saved: dict[str, torch.Tensor]) -> Non
 def samples(model: torch.nn.Module) -> list[torch.Tensor]:
     """A few values of each tensor: enough to notice that the weights were swapped, with no wait for a GPU."""
     return [
-        each.detach().flatten()[:16].clone() for each in (*model.parameters(), *model.buffers()) if _is_ordinary(each)
+        each.detach().flatten()[:16].clone() for each in (*model.parameters(), *model.buffers()) if plain.is_dense(each)
     ]
 
 
@@ -79,11 +80,35 @@ def set_groups(model: torch.nn.Module, optimizers: Sequence[Any], saved: list[li
             ]
 
 
+def pruned(model: torch.nn.Module) -> dict[tuple[str, str], tuple[torch.Tensor, torch.Tensor]]:
+    """The unpruned values and the mask of each pruned parameter. A checkpoint may hold only their product."""
+    return {
+        (prefix, name): (getattr(module, f"{name}_orig").detach(), getattr(module, f"{name}_mask"))
+        for prefix, module in model.named_modules()
+        for name in torch_internals.pruned_names(module)
+    }
+
+
+def set_pruned(model: torch.nn.Module, saved: dict[tuple[str, str], tuple[torch.Tensor, torch.Tensor]]) -> None:
+    for (prefix, name), (values, mask) in saved.items():
+        module = model.get_submodule(prefix)
+        if name not in torch_internals.pruned_names(module):
+            prune.identity(module, name)
+        plain.fill(getattr(module, f"{name}_orig"), values)
+        plain.fill(getattr(module, f"{name}_mask"), mask)
+        setattr(module, name, getattr(module, f"{name}_orig") * getattr(module, f"{name}_mask"))
+
+
 def metric_states(slots: Iterable[Slot]) -> dict[Path, dict[str, Any]]:
     """Copies of what the torchmetrics among `slots` have gathered."""
     cls = getattr(sys.modules.get("torchmetrics"), "Metric", ())
     return {
-        path: {name: _copied(getattr(metric, name)) for name in (*metric._defaults, "_update_count")}
+        path: {
+            name: _copied(value)
+            for name, value in vars(metric).items()
+            # A wrapper such as MinMaxMetric keeps numbers beside its declared states.
+            if name in metric._defaults or type(value) in (int, float) or (plain.is_dense(value) and name[0] != "_")
+        }
         for path, metric, _ in slots
         if issubclass(type(metric), cls)
     }
@@ -101,7 +126,3 @@ def set_metric_states(roots: Roots, saved: dict[Path, dict[str, Any]]) -> None:
 
 def _copied(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, torch.Tensor) else copy.copy(value)
-
-
-def _is_ordinary(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided and not tensor.is_meta

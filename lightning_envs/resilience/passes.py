@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from lightning_envs.resilience import attributes
+from lightning_envs.resilience import plain
 from lightning_envs.resilience.randomness import Generators, States
 
 _MOST_JOURNAL_BYTES = 2**27
@@ -19,9 +19,10 @@ class Pass:
     The journal holds the random states that a draw used, where something else had changed them since the draw before.
     """
 
-    def __init__(self, generators: Generators, *, watched_draws: float, most_samples: int = 0) -> None:
+    def __init__(self, opening: States, generators: Generators, *, watched_draws: float, most_samples: int = 0) -> None:
+        """`generators` are those that a draw may use."""
         self.generators = generators
-        self.opening = generators.read()
+        self.opening = opening
         # The workers were there before this pass.
         self.reuses_workers = False
         self.drawn = self.taken = 0
@@ -62,9 +63,7 @@ class Pass:
     def note_index(self, index: Any) -> None:
         samples = as_samples(index)
         self.index_checksum = (
-            attributes.checksum(index, self.index_checksum)
-            if samples is None
-            else zlib.crc32(samples, self.index_checksum)
+            plain.checksum(index, self.index_checksum) if samples is None else zlib.crc32(samples, self.index_checksum)
         )
         is_kept = samples is not None and len(self._samples) < self._most_samples
         self._samples.extend(samples or () if is_kept else ())
@@ -76,8 +75,8 @@ class Pass:
             self._samples_ahead.popleft()
         # Batches 1, 2, 4, 8 and so on: a stream has no indices, and reading every batch would cost too much.
         if check and self.taken.bit_count() == 1:
-            with contextlib.suppress(RuntimeError, TypeError, RecursionError):
-                self.batch_checksums.append(attributes.checksum(batch))
+            with contextlib.suppress(Exception):
+                self.batch_checksums.append(plain.checksum(batch))
 
     def mark_early(self) -> None:
         self.drawn_early = self.drawn

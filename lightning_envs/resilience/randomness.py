@@ -5,6 +5,7 @@ import pickle
 import random
 import sys
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from lightning_envs.resilience.attributes import Path, Roots
 # By path: the kind of generator, and its state. Bytes compare quickly, and cross between processes without a file.
 States = dict[Path, tuple[str, bytes]]
 
+_MOST_A_BATCH = 32
 _TORCH: Path = ("torch",)
 _PYTHON: Path = ("random",)
 _NUMPY: Path = ("numpy.random",)
@@ -27,9 +29,7 @@ class Generators:
         self._roots = roots
         self._found: dict[Path, Any] = {_TORCH: torch.default_generator, _PYTHON: random}
         for slot in slots:
-            if _kind(slot.value) == "torch" and slot.value.device.type not in ("cpu", getattr(device, "type", None)):
-                continue
-            if _kind(slot.value) is not None:
+            if _is_generator(slot.value, device):
                 self._found[slot.path] = slot.value
         if device is not None and hasattr(getattr(torch, device.type, None), "get_rng_state"):
             self._found[(device.type,)] = _OfDevice(device)
@@ -40,6 +40,15 @@ class Generators:
         modules = attributes.globals_of(*parts.values())
         roots = {**parts, **modules}
         return cls(roots, attributes.walk(roots, shallow=modules))
+
+    @property
+    def are_few(self) -> bool:
+        """Tell whether all can be read at every batch."""
+        return len(self._found) <= _MOST_A_BATCH
+
+    def few(self) -> "Generators":
+        nearest = islice(self._found.items(), _MOST_A_BATCH)
+        return Generators(self._roots, (attributes.Slot(path, generator, True) for path, generator in nearest))
 
     def read(self) -> States:
         states = {path: _read(generator) for path, generator in self._found.items()}
@@ -68,14 +77,14 @@ class _OfDevice:
         getattr(torch, self.device.type).set_rng_state(state, self.device)
 
 
-def _kind(value: object) -> str | None:
+def _is_generator(value: Any, device: torch.device | None) -> bool:
     cls = type(value)
-    if issubclass(cls, random.Random):
-        return None if issubclass(cls, random.SystemRandom) else "python"
     if cls is torch.Generator:
-        return "torch"
-    is_numpys = cls.__name__ in ("RandomState", "Generator") and cls.__module__.startswith("numpy.random")
-    return "numpy" if is_numpys else None
+        return bool(value.device.type in ("cpu", getattr(device, "type", None)))
+    if issubclass(cls, random.Random):
+        # One that draws its numbers elsewhere has no state here.
+        return cls.getstate is random.Random.getstate
+    return cls.__name__ in ("RandomState", "Generator") and str(cls.__module__).startswith("numpy.random")
 
 
 def _read(generator: Any) -> tuple[str, bytes]:

@@ -23,7 +23,7 @@ class Recorder:
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
-        self.workers = int(getattr(loader, "num_workers", None) or 0)
+        self.workers: int = loader.num_workers if isinstance(getattr(loader, "num_workers", None), int) else 0
         self.current: Pass | None = None
         # While a resume is pending, the loader is left untouched.
         self.is_held = False
@@ -87,6 +87,8 @@ class Recorder:
             current.drawn, current.taken, current.is_spent = saved["drawn"], saved["taken"], saved["has_ended"]
         if self.workers and "states" not in saved and (saved["own"] is not None or self.outlasts_a_pass):
             self.flaws.append(f"the random states of the workers of a {type(self.loader).__name__} are not known")
+        if not self.generators().are_few and (self.workers or current.journal):
+            self.flaws.append("a dataset has more random number generators than can be followed batch by batch")
         self._saved, self._reopened = {}, None
 
     def _redraw(self) -> None:
@@ -104,8 +106,14 @@ class Recorder:
         return _Recorded(iter(self.loader), self._pass())
 
     def _begin(self) -> Pass:
-        self.current = Pass(self.generators(), watched_draws=0 if is_stateful(self.loader) else math.inf)
+        generators = self.generators()
+        self.current = Pass(generators.read(), generators.few(), watched_draws=math.inf if self._draws_here else 0)
         return self.current
+
+    @property
+    def _draws_here(self) -> bool:
+        """Tell whether a replay depends on this process's random states."""
+        return not is_stateful(self.loader)
 
     def _pass(self) -> Pass:
         return self.current or self._begin()

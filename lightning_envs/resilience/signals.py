@@ -25,6 +25,8 @@ class Signals:
         # The requeue signals that we have taken over.
         self.armed: set[int] = set()
         self.held_back: dict[int, Any] = {}
+        # It forks DataLoader workers only, with the signals blocked.
+        self.fork_server: Any = None
 
     def note(self, number: int, previous: Any, *, pass_on: bool = True) -> None:
         """Note the signal from now on, and then call the `previous` handler."""

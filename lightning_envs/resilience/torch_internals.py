@@ -4,14 +4,17 @@ import contextlib
 import ctypes
 import functools
 import inspect
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, dataloader, get_worker_info
+from torch.nn.utils.prune import BasePruningMethod
+from torch.utils.data import DataLoader, _utils, dataloader, get_worker_info
 
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 _ITERATOR_NAMES = {
     *("_base_seed", "_collate_fn", "_index_sampler", "_sampler_iter", "_num_yielded", "_next_index", "_reset"),
     *("_get_data", "_try_put_index", "_prefetch_factor", "_tasks_outstanding", "_worker_queue_idx_cycle"),
@@ -67,6 +70,22 @@ def around_worker_starts(wrap: Callable[[Any], Any], cls: Any = DataLoader) -> N
         cls._get_iterator.protects_workers = True
     for subclass in cls.__subclasses__():
         around_worker_starts(wrap, subclass)
+
+
+def terminate_workers_by_sigkill(iterator: Any) -> None:
+    """Ours ignore SIGTERM. torch's own handler for it does no more cleaning up than SIGKILL."""
+    owner = weakref.ref(iterator)
+
+    def kill(process: "weakref.ref[Any]") -> None:
+        # Or torch would report the death as a fault.
+        if getattr(watcher := owner(), "_worker_pids_set", False):
+            _utils.signal_handling._remove_worker_pids(id(watcher))
+            vars(watcher)["_worker_pids_set"] = False
+        getattr(process(), "kill", lambda: None)()
+
+    for worker in getattr(iterator, "_workers", ()):
+        if (process := getattr(worker, "_popen", None)) is not None:
+            process.terminate = functools.partial(kill, weakref.ref(process))
 
 
 def index_sampler(loader: Any) -> Any:
@@ -235,6 +254,10 @@ def unsaved_buffers(model: torch.nn.Module) -> set[str]:
         for prefix, module in model.named_modules()
         for name in getattr(module, "_non_persistent_buffers_set", ())
     }
+
+
+def pruned_names(module: torch.nn.Module) -> list[str]:
+    return [hook._tensor_name for hook in module._forward_pre_hooks.values() if isinstance(hook, BasePruningMethod)]
 
 
 def version(tensor: torch.Tensor) -> int | None:

@@ -42,7 +42,7 @@ class WorkerSide:
         self._opening = pickle.dumps((self._generators or self._find_generators()).read())
 
     def _find_generators(self) -> Generators:
-        return Generators.within(dataset=_worker().dataset, collate=self.own_collate)
+        return Generators.within(dataset=_worker().dataset, collate=self.own_collate).few()
 
 
 def _worker() -> Any:

@@ -1,11 +1,17 @@
-"""Keep DataLoader workers alive through Slurm's signals, which reach every process of a step."""
+"""Keep DataLoader workers alive through Slurm's signals, which reach every process of a step.
 
+They start with the signals blocked, and unblock them once they have handlers. A program that a worker starts then has
+neither the mask nor the handlers.
+"""
+
+import contextlib
 import functools
+import multiprocessing
 import os
 import signal
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from multiprocessing import forkserver, resource_tracker
 from typing import Any
 
 from lightning_envs.resilience import torch_internals
@@ -23,30 +29,57 @@ def _protecting(start_workers: Callable[[Any], Any], current: Callable[[], Signa
         if not signals.armed or not loader.num_workers or isinstance(own_init, _WorkerInit):
             return start_workers(loader)
         numbers = {*signals.armed, *signals.held_back, signal.SIGTERM}
-        loader.worker_init_fn = _WorkerInit(own_init, os.getpid(), numbers)
-        try:
+        method = (loader.multiprocessing_context or multiprocessing).get_start_method()
+        if method != "fork":
+            # Starting it unblocks SIGTERM.
             with blocked(numbers):
-                return start_workers(loader)
+                resource_tracker.ensure_running()
+        loader.worker_init_fn = _WorkerInit(own_init, numbers)
+        try:
+            with blocked(numbers), _own_fork_server(signals) if method == "forkserver" else contextlib.nullcontext():
+                iterator = start_workers(loader)
         finally:
             loader.worker_init_fn = own_init
+        torch_internals.terminate_workers_by_sigkill(iterator)
+        return iterator
 
     return wrapper
+
+
+@contextlib.contextmanager
+def _own_fork_server(signals: Signals) -> Iterator[None]:
+    """The workers' server must outlive the signals too, and would pass its mask on to the script's own pools."""
+    module: Any = forkserver
+    if signals.fork_server is None:
+        signals.fork_server = forkserver.ForkServer()
+    signals.fork_server.set_forkserver_preload(module._forkserver._preload_modules)
+    connect, module.connect_to_new_process = module.connect_to_new_process, signals.fork_server.connect_to_new_process
+    try:
+        yield
+    finally:
+        module.connect_to_new_process = connect
 
 
 @dataclass
 class _WorkerInit:
     own_init: Callable[[int], None] | None
-    parent: int
     numbers: set[int]
 
     def __call__(self, worker_id: int) -> None:
-        # A fork server may be older than the mask.
-        signal.pthread_sigmask(signal.SIG_BLOCK, self.numbers)
-        threading.Thread(target=self._exit_when_parent_asks, daemon=True).start()
+        for number in self.numbers:
+            # Unlike SIG_IGN, a handler does not outlive `exec`.
+            signal.signal(number, _carry_on)
+            signal.siginterrupt(number, False)
+        os.register_at_fork(after_in_child=self._restore_defaults)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, self.numbers)
         if self.own_init is not None:
             self.own_init(worker_id)
 
-    def _exit_when_parent_asks(self) -> None:
-        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != self.parent:
-            pass
-        os._exit(0)
+    def _restore_defaults(self) -> None:
+        for number in self.numbers:
+            if signal.getsignal(number) is _carry_on:
+                signal.signal(number, signal.SIG_DFL)
+
+
+def _carry_on(number: int, frame: object) -> None:
+    pass

@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 import tempfile
+import threading
 from pathlib import Path
 
 from lightning_envs.core import files, roles, settings
@@ -22,8 +23,7 @@ class SharedValues:
         self._launchers = launchers
         self._known: dict[str, str] = {}
         self._folder: str | None = None
-        # The call whose `make` this rank is running.
-        self.making: str | None = None
+        self._lock = threading.Lock()
 
     def recall(self, key: str, launch: Launch) -> str | None:
         if key not in self._known and (folder := self._inherited_folder(launch)):
@@ -37,7 +37,8 @@ class SharedValues:
         if roles.is_multiprocessing_child():
             return
         try:
-            os.environ[settings.SHARED] = self._folder = self._folder or self._make_folder(launch)
+            with self._lock:
+                os.environ[settings.SHARED] = self._folder = self._folder or self._make_folder(launch)
             files.write_atomically(self._path(self._folder, key), json.dumps(text))
         except OSError as error:
             log.warning("Child processes will not get the shared values: %s. Set TMPDIR to a writable folder.", error)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,29 +13,47 @@ from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.job import Job
 from lightning_envs.core.log import log
 from lightning_envs.launchers.detection import Launchers
-from lightning_envs.runs import launch_index
+from lightning_envs.runs import launch_index, named, notes
+from lightning_envs.runs.notes import JobNotes
+from lightning_envs.schedulers.base import Scheduler
 
 
 class RunIdentity:
-    def __init__(self, launchers: Launchers, job: Callable[[], Job | None]) -> None:
+    def __init__(self, launchers: Launchers, job: Callable[[], Job | None], scheduler: Callable[[], Scheduler]) -> None:
         self._launchers = launchers
         self._job = job
+        self._scheduler = scheduler
         # By process: a forked child is not this run.
         self._made: dict[int, str] = {}
+        self._lock = threading.Lock()
+        self._notes: dict[Job, JobNotes] = {}
+        # By the name that the user gave.
+        self.claimed: dict[str, str] = {}
+        # Another launch of this job cannot be told from this one, but by their order.
+        self.has_twins = False
 
     def named(self) -> str | None:
-        """The id that the user chose."""
-        value = settings.run_id()
-        if value is None or (rank := self._ignored_rank()) is None:
-            return value
-        return f"{value[:88]}-{rank}"
+        """The id that the user chose, or one made from it if that is another job's."""
+        if (name := settings.run_id()) is None:
+            return None
+        if name not in self.claimed:
+            rank = self._ignored_rank()
+            self.claimed[name] = self._claim(name if rank is None else f"{name[:88]}-{rank}")
+        return self.claimed[name]
+
+    def notes(self, job: Job) -> JobNotes:
+        """For rank 0."""
+        if job not in self._notes:
+            self._notes[job] = JobNotes(job, self._scheduler(), f"{self._key(job)}.0.attempt-0")
+        return self._notes[job]
 
     def choose(self, remembered: str | None) -> str:
         """`remembered` is the id that some node kept from before its launcher's restart."""
         if (known := self.named() or remembered) is not None:
             return known
-        if os.getpid() not in self._made:
-            self._made[os.getpid()] = self._make()
+        with self._lock:
+            if os.getpid() not in self._made:
+                self._made[os.getpid()] = self._make()
         return self._made[os.getpid()]
 
     def recall(self) -> str | None:
@@ -71,14 +90,35 @@ class RunIdentity:
         job = self._job()
         if job is None or roles.is_worker_of_a_server():
             return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
-        # Job ids repeat between clusters, and on one cluster after some years.
-        place = [job.cluster, job.submit_folder]
-        key = f"{job.name}-{files.digest(place, program.command_line(), self._ignored_rank(), length=8)}"
-        number = launch_index.claim(key, job, self._launchers.variable_prefixes())
-        if number is None:
+        job_notes = self.notes(job)
+        key = self._key(job, job_notes.generation)
+        with contextlib.suppress(OSError):
+            if job_notes.folder is not None:
+                claim = launch_index.claim(job_notes.folder, key, job.attempt, self._launchers.variable_prefixes())
+                self.has_twins = claim.has_twins
+                return f"{key}-{claim.number + 1}" if claim.number else key
+        log.warning(
+            "Neither the submission folder nor the home folder can be written, so this run gets a new id if it "
+            "is requeued, and will not resume. Set LIGHTNING_ENVS_RUN_ID to keep one."
+        )
+        return f"{key}-{secrets.token_hex(4)}"
+
+    def _key(self, job: Job, generation: int = 0) -> str:
+        place = [job.cluster, job.submit_folder, *([generation] if generation else [])]
+        return f"{job.name}-{files.digest(place, program.command_line(), self._ignored_rank(), length=8)}"
+
+    def _claim(self, name: str) -> str:
+        if (job := self._job()) is None or (folder := notes.folder_for(job)) is None:
+            return name
+        try:
+            run, reason = named.claim(folder, name, job, self._scheduler())
+        except OSError as error:
+            log.warning("Cannot check that no other job has the run %s: %s", name, error)
+            return name
+        if reason is not None:
             log.warning(
-                "Neither the submission folder nor the home folder can be written, so this run gets a new id if it "
-                "is requeued, and will not resume. Set LIGHTNING_ENVS_RUN_ID to keep one."
+                "This job's run is %s, since %s. To go on with that one, let it end and submit a single job.",
+                run,
+                reason,
             )
-            return f"{key}-{secrets.token_hex(4)}"
-        return f"{key}-{number + 1}" if number else key
+        return run

@@ -3,50 +3,55 @@
 Step ids cannot, since they start again. So each launch claims a numbered entry in a small folder.
 """
 
+import atexit
+import contextlib
 import itertools
-import json
 import os
+from dataclasses import dataclass
 from pathlib import Path
+from types import FrameType
 
-from lightning_envs.core import files
-from lightning_envs.core.job import Job
+from lightning_envs.core import files, program
+from lightning_envs.runs import notes
 
-_FORMAT = 1
-_FOLDER = ".lightning_envs"
+Settings = dict[str, str]
+
 # Set anew for each launch, like the launchers' own, so they say nothing about which launch this is.
 _VOLATILE_PREFIXES = ("MASTER_", "LOCAL_", "LIGHTNING_ENVS_", "GLOO_", "SSH_", "XDG_", "ZE_", "GPU_DEVICE_")
 _VOLATILE_NAMES = ("_", "OLDPWD", "SHLVL", "HOSTNAME", "TMPDIR", "RANK", "NODE_RANK", "WORLD_SIZE")
 
 
-def claim(key: str, job: Job, launcher_prefixes: tuple[str, ...]) -> int | None:
-    """Return this launch's number among those with the same `key`, or None if no folder can be written."""
-    own = _settings((*_VOLATILE_PREFIXES, *launcher_prefixes))
-    for root in ((job.submit_folder or "").strip() or ".", os.path.expanduser("~")):
-        folder = Path(root, _FOLDER)
-        try:
-            folder.mkdir(exist_ok=True)
-            if not (folder / ".gitignore").exists():
-                (folder / ".gitignore").write_text("*\n")
-            return _claim_in(folder, key, job.attempt, own)
-        except OSError:
-            continue
-    return None
+@dataclass(frozen=True)
+class Claim:
+    number: int
+    # Another launch has an entry that this one would fit as well.
+    has_twins: bool
 
 
-def _claim_in(folder: Path, key: str, attempt: int, own: dict[str, str]) -> int:
-    entries = _read_entries(folder, key)
-    for number in itertools.chain(_matching(own, entries), itertools.count(len(entries))):
+def claim(folder: Path, key: str, attempt: int, launcher_prefixes: tuple[str, ...]) -> Claim:
+    """Find this launch's number among those with the same `key`."""
+    own, entries = _settings((*_VOLATILE_PREFIXES, *launcher_prefixes)), _read_entries(folder, key)
+    fitting = _fitting(folder, key, attempt, own, entries)
+    for number in itertools.chain(fitting, itertools.count(len(entries))):
         try:
-            (folder / f"{key}.{number}.attempt-{attempt}").touch(exist_ok=False)
+            with (folder / f"{key}.{number}.attempt-{attempt}").open("x") as marker:
+                marker.write(notes.text_of(settings=own))
         except FileExistsError:
             continue
-        if number >= len(entries):
-            files.write_atomically(folder / f"{key}.{number}.json", json.dumps({"format": _FORMAT, "settings": own}))
         break
-    return number
+    if number >= len(entries):
+        files.write_atomically(folder / f"{key}.{number}.json", notes.text_of(settings=own))
+    atexit.register(_note_end, folder / f"{key}.{number}.ended", program.outermost_frame(), os.getpid())
+    return Claim(number, has_twins=bool(set(fitting) - {number}))
 
 
-def _settings(volatile: tuple[str, ...]) -> dict[str, str]:
+def _note_end(path: Path, frame: FrameType, pid: int) -> None:
+    if os.getpid() == pid and program.has_returned(frame):
+        with contextlib.suppress(OSError):
+            path.touch()
+
+
+def _settings(volatile: tuple[str, ...]) -> Settings:
     """Digests only: variables hold secrets."""
     return {
         files.digest(name, length=8): files.digest(name, value, length=4)
@@ -55,14 +60,40 @@ def _settings(volatile: tuple[str, ...]) -> dict[str, str]:
     }
 
 
-def _read_entries(folder: Path, key: str) -> list[dict[str, str]]:
-    entries: list[dict[str, str]] = []
-    while (path := folder / f"{key}.{len(entries)}.json").exists():
-        entries.append(files.parse_record(path.read_bytes(), path, _FORMAT, {"settings": dict})["settings"])
+def _read_entries(folder: Path, key: str) -> list[Settings]:
+    entries: list[Settings] = []
+    while (entry := notes.read(folder / f"{key}.{len(entries)}.json", settings=dict)) is not None:
+        entries.append(entry["settings"])
     return entries
 
 
-def _matching(own: dict[str, str], entries: list[dict[str, str]]) -> list[int]:
-    """The entries that agree with this launch on every variable that set them apart, as in `SEED=2 srun ...`."""
-    telling = [name for name in set().union(*entries) if len({entry.get(name) for entry in entries}) > 1]
-    return [number for number, entry in enumerate(entries) if all(entry.get(name) == own.get(name) for name in telling)]
+def _fitting(folder: Path, key: str, attempt: int, own: Settings, entries: list[Settings]) -> list[int]:
+    """The entries that this launch may be. A variable can also differ just because it is set anew at each start."""
+    telling = _telling(folder, key, attempt, own, entries)
+    differing = [_differing([own, entry]) for entry in entries]
+    return [
+        number
+        for number, names in enumerate(differing)
+        if not (names & telling or any(other < names for other in differing))
+        # A script may skip the launches that ran to their end, so the next must not be taken for one of those.
+        and not (names and (folder / f"{key}.{number}.ended").exists())
+    ]
+
+
+def _telling(folder: Path, key: str, attempt: int, own: Settings, entries: list[Settings]) -> set[str]:
+    """The variables that have set launches apart within one attempt, as in `SEED=2 srun ...`."""
+    telling: set[str] = set()
+    for earlier in range(attempt + 1):
+        launches = [own] * (earlier == attempt)
+        for number, entry in enumerate(entries):
+            with contextlib.suppress(FileNotFoundError):
+                # Release 0.1 left it empty, and so does a launch that is just writing it.
+                path = folder / f"{key}.{number}.attempt-{earlier}"
+                marker = notes.read(path, settings=dict) if path.stat().st_size else None
+                launches.append(marker["settings"] if marker else entry)
+        telling |= _differing(launches)
+    return telling
+
+
+def _differing(launches: list[Settings]) -> set[str]:
+    return {name for name in set().union(*launches) if len({each.get(name) for each in launches}) > 1}

@@ -3,12 +3,16 @@
 Joining exports variables, and Lightning deletes one again, so reading them afresh would give another answer.
 """
 
+import contextlib
 import multiprocessing
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from lightning_envs.core.launch import Launch
+
+_ALONE = f"{__name__}.alone"
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,20 @@ def _inherited() -> dict[str, Any]:
 def remember(launch: Launch, run_id: str | None) -> None:
     """Call this once MASTER_PORT is exported. The memory holds for as long as that keeps its value."""
     _inherited()[__name__] = Membership(launch, run_id, os.environ.get("MASTER_PORT"))
+
+
+@contextlib.contextmanager
+def training_alone(is_alone: bool) -> Iterator[None]:
+    """Tell the data, also in workers that start meanwhile, that its reader has no other ranks."""
+    outer, _inherited()[_ALONE] = is_training_alone(), is_alone
+    try:
+        yield
+    finally:
+        _inherited()[_ALONE] = outer
+
+
+def is_training_alone() -> bool:
+    return bool(_inherited().get(_ALONE))
 
 
 def recall() -> Membership | None:

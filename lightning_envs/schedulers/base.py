@@ -15,6 +15,14 @@ class Scheduler:
         """Ask when the job will be ended, in seconds since the epoch. None if never, or if there is no answer."""
         return None
 
+    def start_time(self, job: Job) -> float | None:
+        """Ask when this attempt began, in seconds since the epoch."""
+        return None
+
+    def live_jobs(self, names: list[str]) -> dict[str, bool]:
+        """Ask which of the jobs have not ended, and whether each is running now."""
+        return {}
+
     def requeue(self, job: Job) -> str | None:
         """Have the job run again. Return None, or why that failed."""
         return "no scheduler owns this process"

@@ -285,4 +285,11 @@ sys.exit(any(rank.wait() for rank in ranks))' $RUN""",
         env={"PLUGIN": "SlurmNodelistEnvironment", "LIGHTNING_ENVS": "off"},
         size=2,
     ),
+    "salloc-names-the-job-itself": Case("salloc -N1 -n2 srun $RUN", told={"devices": 2}, size=2),
+    "container-started-from-a-terminal": Case(
+        "SLURM_PTY_PORT=40001 srun -N2 -n2 unshare --pid --fork --mount-proc $RUN", told={"num_nodes": 2}, size=2
+    ),
+    "submitted-from-a-step": Case(
+        "srun -N1 -n2 bash -c '[[ $SLURM_PROCID == 1 ]] || sbatch-wait -N1 -n1 -w gpu09 --wrap $RUN'", size=1
+    ),
 }

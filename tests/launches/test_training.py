@@ -16,7 +16,7 @@ CORE = (
 ALSO_BY_DEFAULT = (
     *("slurm-one-task-a-node", "slurm-rank-zero-elsewhere", "slurm-names-do-not-resolve", "slurm-own-name-is-loopback"),
     *("slurm-heterogeneous", "slurm-terminal-shell", "slurm-independent-tasks", "openmpi-uneven-by-node"),
-    *("bagua-one-host", "variables-set-by-hand"),
+    *("bagua-one-host", "variables-set-by-hand", "salloc-names-the-job-itself", "submitted-from-a-step"),
 )
 
 

@@ -29,11 +29,18 @@ def launch(ranks, *, folder="ours", stop=None, trainer=(), **variables):
     Path(folder).mkdir(exist_ok=True)
     (reports := Path(folder, "reports").absolute()).unlink(missing_ok=True)
     trainer = {"devices": ranks, "strategy": "ddp" if ranks > 1 else "auto", **dict(trainer)}
-    environ = {**os.environ, **batch(**variables), "REPORTS": str(reports), "TRAINER": json.dumps(trainer)}
-    environ |= {"OMP_NUM_THREADS": "1", "PATH": os.defpath, **({"STOP": stop} if stop else {})}
+    attempt = len(list(Path(folder).glob(".lightning_envs/*.0.attempt-*")))
+    environ = {
+        **os.environ,
+        **batch(SLURM_RESTART_COUNT=attempt, **variables),
+        "REPORTS": str(reports),
+        "TRAINER": json.dumps(trainer),
+    }
+    environ |= {"OMP_NUM_THREADS": "1", **({"STOP": stop} if stop else {})}
     environ |= {"LIGHTNING_ENVS": "off"} if folder == "stock" else {}
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] * (ranks > 1)
     command = [sys.executable, *torchrun, TESTS / "scripts/resumable.py"]
     done = subprocess.run(command, cwd=folder, env=environ, capture_output=True, text=True, timeout=240)
     assert ("Got SIGTERM. Saved step" in done.stderr) if stop else done.returncode == 0, done.stderr
+    assert ("Resuming from" in done.stderr) == (attempt > 0), done.stderr
     return Attempt([json.loads(line) for line in reports.read_text().splitlines()], done.stderr)

@@ -7,6 +7,7 @@ import csv
 import json
 import os
 import signal
+import sys
 import threading
 from importlib import import_module
 from pathlib import Path
@@ -82,8 +83,8 @@ def requeues():
     return Path("requeues").read_text().splitlines() if Path("requeues").exists() else []
 
 
-def train(model, *, dataset=range(12), workers=0, ckpt_path=None, **said):
-    torch.manual_seed(0)
+def train(model, *, dataset=range(12), workers=0, ckpt_path=None, seed=0, **said):
+    torch.manual_seed(seed)
     shuffle = not isinstance(dataset, IterableDataset)
     loader = StatefulDataLoader(dataset, batch_size=2, shuffle=shuffle, num_workers=workers)
     trainer = pl.Trainer(**{**QUIET, "max_epochs": 3, "num_sanity_val_steps": 0, **said})
@@ -236,7 +237,7 @@ def test_a_signal_in_the_last_step_is_passed_to_the_next_fit():
 def test_a_run_that_ended_is_not_resumed():
     interrupt(Model(signal_at=("train", 3)))
     train(Model())
-    fit._retire(os.getpid())
+    fit._retire((lambda: sys._getframe())(), os.getpid())
     restart()
     assert len(train(Model()).seen) == 18
 
@@ -270,8 +271,8 @@ def test_on_another_file_system(tmp_path):
 
 
 def test_a_requeue_that_finds_nothing_says_so(messages):
-    interrupt(Model(signal_at=("train", 3)), default_root_dir="monday")
-    train(Model(), default_root_dir="tuesday")
+    restart()
+    train(Model())
     assert "training starts from the beginning" in messages[-1]
 
 

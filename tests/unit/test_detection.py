@@ -93,20 +93,13 @@ def test_bagua_node_rank(environ):
 @pytest.mark.parametrize(
     ("environ", "message"),
     [
-        ({"RANK": "1"}, "WORLD_SIZE, MASTER_ADDR, MASTER_PORT are not set"),
+        (without(preset(), "WORLD_SIZE"), "WORLD_SIZE is not set"),
         (preset(LOCAL_WORLD_SIZE=2), "LOCAL_RANK is not set"),
-        (without(bagua(), "WORLD_SIZE", "NODE_RANK"), "WORLD_SIZE, NODE_RANK are not set"),
-        (without(torchrun(), "MASTER_PORT"), "MASTER_PORT is not set"),
+        (without(bagua(), "MASTER_PORT", "NODE_RANK"), "MASTER_PORT, NODE_RANK are not set"),
         (without(openmpi(), "OMPI_COMM_WORLD_SIZE"), "OMPI_COMM_WORLD_SIZE is not set"),
         (without(srun(), "SLURM_PROCID"), "SLURM_PROCID is not set"),
         (preset("one"), "RANK='one' is not valid. It must be a whole number"),
         (preset(2), "RANK='2' is not valid. It must be a whole number from 0 to 1"),
-        (preset(-1), "RANK='-1'"),
-        (srun(MASTER_PORT=70000), "MASTER_PORT='70000' is not valid. It must be a whole number from 1 to 65535"),
-        (srun(MASTER_PORT="29_500"), "MASTER_PORT='29_500'"),
-        (srun(MASTER_ADDR="gpu08:29500"), "MASTER_ADDR='gpu08:29500' is not valid. .* without a port"),
-        (srun(MASTER_ADDR="a; reboot"), "MASTER_ADDR="),
-        (srun(MASTER_ADDR="gpu[08-09]"), "MASTER_ADDR="),
         (srun(SLURM_STEP_NODELIST="--help"), "SLURM_STEP_NODELIST="),
         (srun(SLURM_JOB_ID="7;ls"), "SLURM_JOB_ID="),
         (srun(SLURM_STEP_TASKS_PER_NODE="2(x3)"), "add up to 4"),
@@ -118,6 +111,25 @@ def test_bagua_node_rank(environ):
 def test_refuses(environ, message):
     with pytest.raises(LaunchError, match=message):
         detect(environ)
+
+
+@pytest.mark.parametrize(
+    ("environ", "message"),
+    [
+        (srun(MASTER_PORT=70000), "MASTER_PORT='70000' is not valid. It must be a whole number from 1 to 65535"),
+        (srun(MASTER_PORT="29_500"), "MASTER_PORT='29_500'"),
+        (srun(MASTER_ADDR="gpu08:29500"), "MASTER_ADDR='gpu08:29500' is not valid. .* without a port"),
+        (srun(MASTER_ADDR="a; reboot"), "MASTER_ADDR="),
+        (srun(MASTER_ADDR="gpu[08-09]"), "MASTER_ADDR="),
+        (without(torchrun(), "MASTER_PORT"), "Set MASTER_PORT"),
+        ({"RANK": "0", "WORLD_SIZE": "2"}, "Set MASTER_ADDR"),
+    ],
+)
+def test_a_bad_address_is_refused_only_when_the_ranks_meet(environ, message):
+    enter(environ)
+    launch = current()
+    with pytest.raises(LaunchError, match=message):
+        session().meet(launch, Deadline(1))
 
 
 @pytest.mark.parametrize(("typed", "meant"), [("[::1]", "::1"), ("fe80::1%ib0", "fe80::1%ib0"), (" a_b.c \r", "a_b.c")])

@@ -48,6 +48,7 @@ def test_importing_torch_loads_only_the_hook_and_never_fails(python):
 
 
 def test_a_bad_rank_is_reported_by_the_trainer_not_the_import(python):
+    enter({"WORLD_SIZE": "2"})
     enter({"RANK": "x"})
     source = "import pytorch_lightning as pl\ntry: pl.Trainer()\nexcept RuntimeError as error: print(error)"
     assert "RANK='x' is not valid" in python(source).stdout

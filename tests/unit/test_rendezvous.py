@@ -1,5 +1,6 @@
 """Several ranks as real processes on loopback. These need neither root nor a cluster."""
 
+import json
 import multiprocessing
 import os
 import random
@@ -7,7 +8,9 @@ import signal
 import socket
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,7 +19,7 @@ import torch.distributed as dist
 import lightning_envs as envs
 from lightning_envs.core.deadline import Deadline
 from lightning_envs.core.route import derive_ports
-from lightning_envs.rendezvous import coordinator
+from lightning_envs.rendezvous import coordinator, group
 from lightning_envs.resilience.agreement import Agreement
 from lightning_envs.session import session
 from tests.unit.environs import enter, preset, srun
@@ -101,6 +104,75 @@ def test_values_and_the_run_id_are_the_same_on_all_ranks(by_hand):
     ranks = [Rank(work, by_hand(rank, 4)) for rank in range(4)]
     (outcome,) = {rank.outcome() for rank in ranks}
     assert (outcome[0], len(outcome[2])) == (ranks[0].process.pid, 10**5)
+
+
+def test_tasks_that_call_different_gpus_by_the_same_names_divide_them(by_hand, monkeypatch):
+    """As under `--gpu-bind=closest` with device cgroups: ranks 0 and 2 share two GPUs, and ranks 1 and 3 two others."""
+
+    def properties(index):
+        return SimpleNamespace(uuid=f"{envs.current().rank % 2}-{index}")
+
+    for name, mock in {"is_available": lambda: 1, "is_initialized": lambda: 1, "init": int}.items():
+        monkeypatch.setattr(torch.cuda, name, mock)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", properties)
+    environs = [by_hand(rank, 4, LOCAL_RANK=rank, CUDA_VISIBLE_DEVICES="0,1") for rank in range(4)]
+    assert run(lambda: group.choose_gpu(meet(), 2, Deadline(30)), environs) == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("character", ["\x7f", '"', "é", "\udcff"])
+def test_the_largest_value_arrives_whatever_it_is_made_of(by_hand, character):
+    value = character * (
+        (2**20 - 2) // len(json.dumps(character, ensure_ascii=False)[1:-1].encode(errors="surrogatepass"))
+    )
+    assert run(lambda: envs.share("a", lambda: value) == value, [by_hand(rank, 2) for rank in range(2)]) == [True] * 2
+
+
+def test_threads_share_values_in_any_order(by_hand):
+    def work():
+        rank, made = envs.current().rank, []
+        names = random.Random(rank).sample([*"abcdef"] * 2, 12)
+
+        def share(name):
+            time.sleep(random.Random(f"{rank}{name}").random() / 5)
+            return envs.share(name, lambda: made.append(name) or time.sleep(0.05) or f"{name} of {rank}")
+
+        with ThreadPoolExecutor(12) as pool:
+            return sorted(pool.map(share, names)), len(made)
+
+    values = sorted([f"{name} of 0" for name in "abcdef"] * 2)
+    assert run(work, [by_hand(rank, 3) for rank in range(3)]) == [(values, 6), (values, 0), (values, 0)]
+
+
+def test_a_thread_whose_call_no_other_rank_makes_gives_up(by_hand):
+    def work():
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(envs.share, str(envs.current().rank), int, timeout=2).result()
+
+    # The first to give up may take the store with it.
+    kinds = {outcome.partition(":")[0] for outcome in run(work, [by_hand(rank, 2) for rank in range(2)])}
+    assert kinds - {"LaunchError"} == {"LaunchTimeout"}
+
+
+def test_rank_zero_gets_the_run_id_without_the_others(by_hand):
+    def work():
+        if envs.current().rank == 0:
+            Path("early").write_text(envs.run_dir("runs").name)
+        wait_for("early")
+        return envs.share("a", lambda: 1), envs.run_id()
+
+    assert run(work, [by_hand(rank, 2) for rank in range(2)]) == [(1, Path("early").read_text())] * 2
+
+
+def test_rank_zero_serves_the_run_id_while_it_does_something_else(by_hand):
+    def work():
+        if envs.current().rank == 1:
+            wait_for("0")
+        Path(str(envs.current().rank)).write_text(run_id := envs.run_id())
+        wait_for("1")
+        return run_id
+
+    assert len(set(run(work, [by_hand(rank, 2) for rank in range(2)]))) == 1
+    assert Path("0").read_text() == Path("1").read_text()
 
 
 def test_a_process_group_forms_on_the_store(by_hand):

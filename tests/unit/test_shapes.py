@@ -1,17 +1,19 @@
 """Each row of the shape table, through the real connectors. GPU counts are mocked."""
 
+import inspect
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.strategies import DDPStrategy, FSDPStrategy
 from pytorch_lightning.utilities import rank_zero_only
 
 import lightning_envs
 from lightning_envs import LaunchError
-from lightning_envs.integration import shape
-from lightning_envs.rendezvous import gpus
+from lightning_envs.cli.doctor import findings
+from lightning_envs.integration import joining, patches, shape
 from tests.unit.environs import batch, detect, enter, hydra, openmpi, preset, srun, torchrun
 
 
@@ -209,8 +211,35 @@ def test_deepspeed_needs_all_gpus_visible(mock_gpus):
         pl.Trainer(strategy="deepspeed")
 
 
-def test_tasks_that_see_the_same_gpus_divide_them():
-    assert gpus.device_index(detect(srun((4,), rank=2)), visible=2, place_among_sharers=1) == 1
+@pytest.mark.parametrize("strategy", ["HYBRID_SHARD", "FULL_SHARD"])
+def test_hybrid_sharding_gets_the_nodes_as_its_mesh(mock_gpus, monkeypatch, strategy):
+    if "device_mesh" not in inspect.signature(FSDPStrategy).parameters:
+        pytest.skip("this Lightning takes no mesh")
+    mock_gpus(1)
+    enter(srun((4, 4), rank=5, CUDA_VISIBLE_DEVICES=0, **BOUND))
+    fsdp = pl.Trainer(strategy=FSDPStrategy(sharding_strategy=strategy, auto_wrap_policy={torch.nn.Linear})).strategy
+    held = SimpleNamespace(launch=lightning_envs.current(), ask=lambda *_: 0)
+    monkeypatch.setattr(fsdp.cluster_environment, "_meet", lambda: held)
+    joining.correct_shape(fsdp, patches.arrangement_of(fsdp))
+    assert fsdp.kwargs.get("device_mesh") == ((2, 4) if strategy == "HYBRID_SHARD" else None)
+
+
+def test_a_mac_has_one_device_so_each_task_stays_alone(monkeypatch):
+    monkeypatch.setattr(pl.accelerators.MPSAccelerator, "is_available", staticmethod(lambda: True))
+    monkeypatch.setattr("lightning_fabric.accelerators.mps.MPSAccelerator.is_available", staticmethod(lambda: True))
+    enter(srun((2,)))
+    with pytest.warns(UserWarning, match='pass accelerator="cpu"'):
+        trainer = pl.Trainer()
+    assert (trainer.world_size, trainer.strategy.root_device.type) == (1, "mps")
+    assert pl.Trainer(accelerator="cpu").world_size == 2
+
+
+def test_doctor_warns_of_tasks_that_cannot_see_their_peers_gpus():
+    rank = {"node_rank": 0, "host": "gpu08", "cpus": 8, "cores": 8, "host_cpus": 8, "versions": {}}
+    ranks = [{**rank, "rank": n, "name_is_loopback": False, "hook_loaded": True} for n in range(2)]
+    assert findings.warnings([{**each, "visible_gpus": 2} for each in ranks]) == []
+    (warning,) = findings.warnings([{**each, "visible_gpus": 1} for each in ranks])
+    assert "NCCL_P2P_DISABLE=1" in warning
 
 
 def test_a_passed_environment_asks_for_one_job():

@@ -51,7 +51,7 @@ def examine(seconds: float) -> dict[str, Any] | None:
         )
     reason = findings.why_chosen(launch, os.environ)
     # A check is no run, and should leave no trace of one.
-    os.environ[settings.RUN_ID] = "doctor"
+    os.environ[settings.RUN_ID] = session().identity.claimed["doctor"] = "doctor"
     with session().telling_the_others(launch):
         rendezvous = session().meet(launch, Deadline(seconds))
         with _naming_the_host("forming the process group"):

@@ -1,6 +1,7 @@
 """What the facts of an examination mean."""
 
 import contextlib
+from collections import Counter
 from typing import Any
 
 from lightning_envs.core.errors import LaunchError
@@ -17,7 +18,7 @@ def why_chosen(launch: Launch, environ: Environ) -> str:
     if (mode := launchers.mode(environ)) not in ("auto", "off"):
         return f"LIGHTNING_ENVS={mode}"
     if launch.launcher is None:
-        hidden = [f"{name} is ignored, since {reason}" for name, reason in launchers.hidden(environ).items()]
+        hidden = [f"{name} is ignored, since {reason}" for name, reason in launchers.hidden().items()]
         return "; ".join(hidden) or "no launcher's variables are set"
     chosen, outer = launchers.of(launch), []
     for name, launcher in launchers.all().items():
@@ -36,6 +37,13 @@ def warnings(ranks: list[dict[str, Any]]) -> list[str]:
         found.append(
             f"Bound to one core, which DataLoader workers will share: {name_ranks(bound)}. "
             "Use `srun --cpus-per-task=N` or `mpirun --bind-to none`."
+        )
+    nodes = Counter(rank["node_rank"] for rank in ranks)
+    if blind := [rank["host"] for rank in ranks if 0 < rank["visible_gpus"] < nodes[rank["node_rank"]]]:
+        found.append(
+            f"On {compress_hosts(blind)}, tasks see only some of their node's GPUs. If device cgroups hide the others, "
+            "NCCL's peer-to-peer transport can crash inside the node. Use `--gpus-per-node` without `--gpu-bind`, or "
+            "`--gres-flags=allow-task-sharing` (Slurm 23.11), or else set NCCL_P2P_DISABLE=1, which is slower."
         )
     for package in sorted({package for rank in ranks for package in rank["versions"]}):
         hosts: dict[str, list[str]] = {}

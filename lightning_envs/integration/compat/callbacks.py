@@ -1,10 +1,13 @@
 """The owners of a fit's hooks, and what Lightning's own callbacks leave out of a checkpoint."""
 
+import contextlib
 import copy
 import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
-from lightning_envs.integration.compat.patching import inherits
+from lightning_envs.integration.compat.patching import inherits, shadowing
 
 _OF_MODEL_CHECKPOINT = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
 # Lightning forgets these if the folder has changed.
@@ -44,6 +47,22 @@ def call(trainer: Any, owner: Any, hook: str) -> None:
         module._current_fx_name = outer
 
 
+@contextlib.contextmanager
+def around_each(trainer: Any, hook: str, around: Callable[[Any], AbstractContextManager[None]]) -> Iterator[None]:
+    """Surround each owner's call of the hook. Lightning tells its profiler of each, in their order."""
+    profile = trainer.profiler.profile
+    waiting = [*(each for each in trainer.callbacks if callable(getattr(each, hook))), trainer.lightning_module]
+
+    @contextlib.contextmanager
+    def surround(action: str) -> Iterator[None]:
+        is_next = action.endswith(f".{hook}") and bool(waiting)
+        with around(waiting.pop(0)) if is_next else contextlib.nullcontext(), profile(action):
+            yield
+
+    with shadowing(trainer.profiler, "profile", surround):
+        yield
+
+
 def model_checkpoint_states(trainer: Any) -> dict[str, dict[str, Any]]:
     names = (*_OF_MODEL_CHECKPOINT, *_BEST_MODELS)
     return {
@@ -59,6 +78,13 @@ def set_model_checkpoint_states(trainer: Any, saved: dict[str, dict[str, Any]]) 
         if not all("://" in path or os.path.exists(path) for path in state.get("best_k_models", ())):
             state = {name: value for name, value in state.items() if name not in _BEST_MODELS}
         vars(callback).update(state)
+
+
+def rewind_pruned_layers(trainer: Any) -> None:
+    """Once ModelPruning has done this, its copy of the first weights shares their memory, which later rewinds show."""
+    for callback in trainer.callbacks:
+        if inherits(type(callback), "ModelPruning") and callback._original_layers:
+            callback.apply_lottery_ticket_hypothesis()
 
 
 def allow_saved_config(trainer: Any) -> None:

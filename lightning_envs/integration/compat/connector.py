@@ -97,6 +97,10 @@ class Connector:
         return inherits(type(self.accelerator), "CUDAAccelerator")
 
     @property
+    def uses_mps(self) -> bool:
+        return inherits(type(self.accelerator), "MPSAccelerator")
+
+    @property
     def devices(self) -> int | None:
         """The parsed count, or None if the script left the default."""
         said = self._connector._devices_flag

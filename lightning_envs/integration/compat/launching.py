@@ -1,7 +1,10 @@
 """The places where Lightning settles its processes, and what a strategy knows of them."""
 
+import contextlib
+import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from lightning_envs.integration.compat.patching import START_CHILDREN, Around, check_state, wrap_all
 
@@ -21,6 +24,7 @@ def wrap_launching(
     sampler_arguments: Around,
     form_group: Around,
     guess_rank: Around,
+    run_trainer: Around,
 ) -> None:
     is_fabric = package.endswith("fabric")
     connector = (
@@ -38,7 +42,36 @@ def wrap_launching(
     if is_fabric:
         arounds["utilities.distributed:_init_dist_connection"] = form_group
         arounds["utilities.rank_zero:_get_rank"] = guess_rank
+    else:
+        arounds["trainer.call:_call_and_handle_interrupt"] = run_trainer
     wrap_all(package, "launching", arounds)
+
+
+@contextlib.contextmanager
+def on_one_device(trainer: Any) -> Iterator[None]:
+    """Give the Trainer for a while the strategy that it would have had without us, on this rank's device."""
+    connector, parallel = trainer._accelerator_connector, trainer.strategy
+    package = type(connector).__module__.partition(".trainer.")[0]
+    connector.strategy = sys.modules[f"{package}.strategies"].SingleDeviceStrategy(
+        parallel.root_device, parallel.accelerator, parallel.checkpoint_io, parallel.precision_plugin
+    )
+    if parallel.lightning_module is not None:
+        connector.strategy.connect(parallel.lightning_module)
+    try:
+        yield
+    finally:
+        if (module := connector.strategy.lightning_module) is not None:
+            parallel.connect(module)
+        connector.strategy = parallel
+
+
+def fill_in_mesh(strategy: Any, num_nodes: int, devices: int) -> None:
+    """Without one, FSDP's hybrid sharding takes the number of visible GPUs for the node's number of ranks."""
+    is_hybrid = "HYBRID" in getattr(getattr(strategy, "sharding_strategy", None), "name", "")
+    if is_hybrid and "device_mesh" in inspect.signature(type(strategy)).parameters:
+        options = strategy._fsdp_kwargs if hasattr(strategy, "_fsdp_kwargs") else strategy.kwargs
+        if options.get("process_group") is None:
+            options.setdefault("device_mesh", (num_nodes, devices))
 
 
 def set_early_rank(package: str, rank: object) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lightning_envs.core.log import log
-from lightning_envs.integration.compat.patching import inherits
+from lightning_envs.integration.compat.patching import inherits, shadowing
 
 _KINDS = ("CSVLogger", "TensorBoardLogger", "MLFlowLogger", "WandbLogger")
 
@@ -50,15 +50,10 @@ def go_on(trainer: Any, saved: list[dict[str, Any]], saved_tables: list[bytes | 
 
 @contextlib.contextmanager
 def muted(loggers: list[Any], method: str = "log_metrics") -> Iterator[None]:
-    own = [vars(logger).get(method) for logger in loggers]
-    for logger in loggers:
-        vars(logger)[method] = _ignore
-    try:
+    with contextlib.ExitStack() as stack:
+        for logger in loggers:
+            stack.enter_context(shadowing(logger, method, _ignore))
         yield
-    finally:
-        for logger, function in zip(loggers, own, strict=True):
-            vars(logger).pop(method, None)
-            vars(logger).update({method: function} if function else {})
 
 
 def _ignore(*args: object, **kwargs: object) -> None:

@@ -99,10 +99,10 @@ def in_epoch(trainer: Any, epoch: int) -> Iterator[None]:
         current.processed, current.completed = actual
 
 
-def sigterm_exit(trainer: Any) -> BaseException:
+def sigterm_exit(trainer: Any, status: int = 128 + signal.SIGTERM) -> BaseException:
     """Scripts look for Lightning's own flag and exception, which by itself has the exit status 0."""
     connector = trainer._signal_connector
     connector.received_sigterm = True
     package = type(connector).__module__.removesuffix(".trainer.connectors.signal_connector")
-    exception: BaseException = sys.modules[f"{package}.utilities.exceptions"].SIGTERMException(128 + signal.SIGTERM)
+    exception: BaseException = sys.modules[f"{package}.utilities.exceptions"].SIGTERMException(status)
     return exception

@@ -1,9 +1,10 @@
 """Check that Lightning has the names that we rely on, and wrap its functions."""
 
+import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -75,6 +76,18 @@ def _replace_copies(name: str, original: object, wrapped: object) -> None:
             and getattr(module, "__dict__", {}).get(name) is original
         ):
             setattr(module, name, wrapped)
+
+
+@contextlib.contextmanager
+def shadowing(instance: object, name: str, value: object) -> Iterator[None]:
+    """Give one object an attribute of its own for a while."""
+    own = {name: vars(instance)[name]} if name in vars(instance) else {}
+    vars(instance)[name] = value
+    try:
+        yield
+    finally:
+        vars(instance).pop(name, None)
+        vars(instance).update(own)
 
 
 def inherits(cls: type, *names: str) -> bool:

@@ -17,9 +17,9 @@ class Data:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._recorders: dict[str, list[Recorder]] = {TRAINING: [], VALIDATION: []}
-        # By stage: what its loaders were last built from, and the marks of their source before the first build.
+        # By stage: what its loaders were last built from, and the attributes of their source before the first build.
         self._builds: dict[str, dict[str, Any]] = {}
-        self._first_marks: dict[str, dict[attributes.Path, tuple[object, bool]]] = {}
+        self._first_sources: dict[str, dict[attributes.Path, Any]] = {}
         self._is_held = False
         self._iterators: dict[int, Iterator[Any]] = {}
         # By loader: this epoch's samples that were trained on with another number of ranks.
@@ -90,9 +90,9 @@ class Data:
     def rebuild(self, state: dict[str, Any]) -> None:
         trainer = self._trainer
         for stage in (TRAINING, VALIDATION):
-            if trainer.reload_dataloaders_every_n_epochs:
-                self._changed_source(stage)
-                loaders.forget(trainer, stage)
+            # The script may have had them built and begun, to count the steps.
+            self._changed_source(stage)
+            loaders.forget(trainer, stage)
             if (build := state["builds"].get(stage)) is not None:
                 self._put_in_source(stage, build["source"])
                 self._generators(stage).write(build["random"])
@@ -207,16 +207,22 @@ class Data:
         """Loaders that are built again may depend on an attribute that the script has changed, such as a size."""
         if not self._trainer.reload_dataloaders_every_n_epochs:
             return {}
-        source = loaders.source(self._trainer, stage)
-        roots = {"source": source, "hparams": getattr(source, "hparams", None)}
-        slots = [slot for slot in attributes.walk(roots, shallow=roots) if isinstance(slot.value, int | float | str)]
-        marks = attributes.marks(slot for slot in slots if slot.path[1] not in ("_current_fx_name", "training"))
-        return attributes.plain_values(roots, attributes.changes(self._first_marks.setdefault(stage, marks), marks))
+        roots = self._source(stage)
+        now = {
+            path: value
+            for path, value, _ in attributes.walk(roots, shallow=roots)
+            if type(value) in (int, float, str, bool) and path[1] not in ("_current_fx_name", "training")
+        }
+        first = self._first_sources.setdefault(stage, now)
+        return {path: value for path, value in now.items() if first.get(path) != value}
 
     def _put_in_source(self, stage: str, values: dict[attributes.Path, Any]) -> None:
-        source = loaders.source(self._trainer, stage)
         for path, value in values.items():
-            attributes.put({"source": source, "hparams": getattr(source, "hparams", None)}, path, value)
+            attributes.put(self._source(stage), path, value)
+
+    def _source(self, stage: str) -> attributes.Roots:
+        source = loaders.source(self._trainer, stage)
+        return {"source": source, "hparams": getattr(source, "hparams", None)}
 
 
 def _used_samples(of_ranks: list[dict[str, Any]]) -> list[bytes]:

@@ -1,97 +1,157 @@
 """What `on_train_epoch_start` has set, in this epoch or an earlier one.
 
-Plain values are saved and put back. Only for other effects are the hooks called again, and the checkpoint is then
-loaded once more, so that nothing acts twice on the weights, the optimizers or a callback's state.
+Plain values are saved and put back. Only for another effect is a callback's hook called again, and the checkpoint is
+then loaded once more, so that nothing acts twice on the weights, the optimizers or a callback's state.
 """
 
 import contextlib
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from lightning_envs.integration.compat import callbacks, loggers, loops
 from lightning_envs.integration.resume.script import Script
-from lightning_envs.resilience import attributes, model_state
+from lightning_envs.resilience import attributes, model_state, plain
 from lightning_envs.resilience.attributes import Path
+from lightning_envs.resilience.recorder import is_stateful
 
-_HOOK = "on_train_epoch_start"
+HOOK = "on_train_epoch_start"
+# One call of the hook: the epoch, and the name of the callback or the module.
+Call = tuple[int, str]
+
+
+class Change(NamedTuple):
+    call: Call
+    # Its value may be put back.
+    is_writable: bool
+    # The object stayed the same, and others may refer to it.
+    is_in_place: bool
 
 
 class EpochStarts:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        # By path: the last epoch whose hooks changed it, and whether its value can be put back.
-        self._changes: dict[Path, tuple[int, bool]] = {}
-        # By epoch: what its hooks began with.
-        self._starts: dict[int, dict[str, Any]] = {}
+        # The last change of each path, and what the calls that made those began with.
+        self._changes: dict[Path, Change] = {}
+        self._starts: dict[Call, dict[str, Any]] = {}
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        trainer, epoch = self._trainer, self._trainer.current_epoch
-        if not any(callbacks.overrides(owner, _HOOK) for owner in callbacks.owners(trainer).values()):
+        with callbacks.around_each(self._trainer, HOOK, self._watching_one):
+            yield
+        needed = {(self._trainer.current_epoch, "module"), *(change.call for change in self._changes.values())}
+        self._starts = {call: start for call, start in self._starts.items() if call in needed}
+
+    @contextlib.contextmanager
+    def _watching_one(self, owner: Any) -> Iterator[None]:
+        trainer = self._trainer
+        name = next((name for name, each in callbacks.owners(trainer).items() if each is owner), None)
+        if name is None or not callbacks.overrides(owner, HOOK):
             yield
             return
-        script = Script(trainer)
+        call, script = (trainer.current_epoch, name), Script(trainer)
         groups = model_state.group_names(trainer.lightning_module, trainer.optimizers)
-        self._starts[epoch] = {"random": script.generators().read(), "groups": groups}
-        before, clocks = attributes.marks(script.slots), _clocks()
+        self._starts[call] = {"random": script.generators().read(), "groups": groups}
+        before, clocks = {slot.path: plain.mark(slot.value) for slot in script.slots}, _clocks()
+        # It would keep alive what the hook frees.
         del script
         yield
-        script = Script(trainer)
-        for path, is_writable in attributes.changes(before, attributes.marks(script.slots)).items():
-            self._changes[path] = epoch, is_writable and not _is_reading(script, path, clocks)
-        needed = {epoch, *(last for last, _ in self._changes.values())}
-        self._starts = {each: start for each, start in self._starts.items() if each in needed}
+        changed: set[Path] = set()
+        for path, value, is_writable in Script(trainer).slots:
+            if (mark := plain.mark(value)) != before.get(path) and not _is_within(path, changed):
+                changed.add(path)
+                is_in_place = mark[0] != 0 and mark[0] == before.get(path, (0,))[0]
+                self._changes[path] = Change(call, is_writable and not _is_reading(value, clocks), is_in_place)
 
     def state(self, script: Script) -> dict[str, Any]:
-        values = attributes.plain_values(script.roots, (path for path, (_, ok) in self._changes.items() if ok))
-        others = {path: _shape(script, path) for path in self._changes if path not in values}
-        return {"changes": dict(self._changes), "starts": dict(self._starts), "values": values, "others": others}
+        values = plain.values(script.roots, (path for path, change in self._changes.items() if change.is_writable))
+        holders = {path: _stateful_holder(script, path) for path in self._changes if path not in values}
+        others = {path for path, holder in holders.items() if holder is None}
+        # What a hook made, such as a meter or a copy of the model, holds values that calling it again would not give.
+        saved = {id(each) for each in self._trainer.lightning_module.parameters()}
+        parts = {
+            str(n): (path, value.detach() if isinstance(value, torch.nn.Parameter) else value)
+            for n, (path, value, is_writable) in enumerate(script.slots)
+            if is_writable and _is_within(path, others) and id(value) not in saved
+        }
+        return {
+            "changes": {path: tuple(change) for path, change in self._changes.items()},
+            "starts": dict(self._starts),
+            "values": values,
+            "states": {path: attributes.get(script.roots, path).state_dict() for path in holders.values() if path},
+            "parts": [parts[str(key)] for key, _ in plain.values(parts, ((key, 1) for key in parts))],
+            "others": {path: _shape(script, path) for path in others},
+        }
 
     @staticmethod
-    def epochs_to_repeat(state: dict[str, Any]) -> list[int]:
-        return sorted({state["changes"][path][0] for path in state["others"]})
+    def calls_to_repeat(state: dict[str, Any]) -> list[Call]:
+        return [Change(*state["changes"][path]).call for path in state["others"]]
 
-    def repeat(self, state: dict[str, Any], epochs: list[int]) -> list[str]:
-        """Call all hooks again for `epochs`, and the module's for this epoch. Return what went wrong."""
-        trainer, flaws = self._trainer, []
-        self._changes, self._starts = dict(state["changes"]), dict(state["starts"])
-        for bar in callbacks.progress_bars(trainer):
-            callbacks.call(trainer, bar, _HOOK)
-        for epoch in sorted({*epochs, trainer.current_epoch}):
-            owners = callbacks.owners(trainer).values() if epoch in epochs else [trainer.lightning_module]
-            if (start := self._starts.get(epoch)) is not None:
+    def repeat(self, state: dict[str, Any], calls: set[Call]) -> list[str]:
+        """Make those calls again. Return what went wrong."""
+        trainer, owners, flaws = self._trainer, callbacks.owners(self._trainer), []
+        self._changes = {path: Change(*change) for path, change in state["changes"].items()}
+        self._starts = dict(state["starts"])
+        calls = {call for call in calls if call[1] in owners}
+        for epoch, name in sorted(calls, key=lambda call: (call[0], list(owners).index(call[1]))):
+            if (start := self._starts.get((epoch, name))) is not None:
                 Script(trainer).generators().write(start["random"])
                 model_state.set_groups(trainer.lightning_module, trainer.optimizers, start["groups"])
-            for owner in owners:
-                try:
-                    with loops.in_epoch(trainer, epoch), loggers.muted(trainer.loggers):
-                        callbacks.call(trainer, owner, _HOOK)
-                except Exception as error:
-                    flaws.append(f"{type(owner).__name__}.{_HOOK} failed when it was called again ({error!r:.100})")
+            try:
+                with loops.in_epoch(trainer, epoch), loggers.muted(trainer.loggers):
+                    callbacks.call(trainer, owners[name], HOOK)
+            except Exception as error:
+                flaws.append(f"{type(owners[name]).__name__}.{HOOK} failed when it was called again ({error!r:.100})")
         return flaws
 
     def put_back(self, state: dict[str, Any]) -> list[str]:
-        script = Script(self._trainer)
-        lost = [path for path, value in state["values"].items() if not attributes.put(script.roots, path, value)]
+        script, lost = Script(self._trainer), []
+        for path, value in state["values"].items():
+            is_filled = Change(*state["changes"][path]).is_in_place and plain.fill(_value(script, path), value)
+            lost += [path] * (not (is_filled or attributes.put(script.roots, path, value)))
+        for path, value in state["parts"]:
+            if not plain.fill(_value(script, path), value):
+                attributes.put(script.roots, path, value)
+        for path, saved in state["states"].items():
+            if is_stateful(holder := _value(script, path)):
+                holder.load_state_dict(saved)
         lost += [path for path, shape in state["others"].items() if _shape(script, path) != shape]
-        return [f"{_HOOK} set {'.'.join(map(str, path))}, which could not be set again" for path in lost[:3]]
+        return [f"{HOOK} set {'.'.join(map(str, path))}, which could not be set again" for path in lost[:3]]
 
 
 def _clocks() -> tuple[float, float]:
     return time.time(), time.monotonic()
 
 
-def _is_reading(script: Script, path: Path, since: tuple[float, float]) -> bool:
+def _is_reading(value: object, since: tuple[float, float]) -> bool:
     """A time that a hook noted means nothing after a restart."""
-    value = attributes.get(script.roots, path)
-    return isinstance(value, float) and any(start <= value <= end for start, end in zip(since, _clocks(), strict=True))
+    return type(value) is float and any(start <= value <= end for start, end in zip(since, _clocks(), strict=True))
 
 
-def _shape(script: Script, path: Path) -> tuple[str, int | None] | None:
-    """Enough to tell whether calling the hooks again has rebuilt the value."""
+def _is_within(path: Path, outer: set[Path]) -> bool:
+    return any(path[:end] in outer for end in range(2, len(path)))
+
+
+def _value(script: Script, path: Path) -> Any:
     try:
-        value = attributes.get(script.roots, path)
+        return attributes.get(script.roots, path)
     except LookupError:
         return None
-    return type(value).__name__, len(value) if type(value) in (list, dict) else None
+
+
+def _stateful_holder(script: Script, path: Path) -> Path | None:
+    """The path of another library's object, such as a scheduler, that can save what changed in it."""
+    holders = ((path[:end], _value(script, path[:end])) for end in range(2, len(path)))
+    # The checkpoint has the optimizers.
+    torchs = (torch.nn.Module, torch.optim.Optimizer)
+    return next((outer for outer, holder in holders if is_stateful(holder) and not isinstance(holder, torchs)), None)
+
+
+def _shape(script: Script, path: Path) -> tuple[str, int | None]:
+    """Enough to tell whether calling the hook again has rebuilt the value."""
+    value = _value(script, path)
+    if type(value) in (list, dict):
+        return type(value).__name__, len(value)
+    return type(value).__name__, None if type(value) is float else plain.checksum(value)

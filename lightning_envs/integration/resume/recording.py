@@ -9,7 +9,7 @@ from lightning_envs.integration.resume.data import Data
 from lightning_envs.integration.resume.epoch_starts import EpochStarts
 from lightning_envs.integration.resume.script import Script
 from lightning_envs.integration.resume.validation import Rewind
-from lightning_envs.resilience import attributes, model_state, torch_internals
+from lightning_envs.resilience import attributes, model_state, plain, torch_internals
 from lightning_envs.resilience.guard import Guard
 from lightning_envs.resilience.randomness import Generators, States
 
@@ -61,7 +61,10 @@ class Recording:
     def state(self, *, is_finished: bool) -> dict[str, Any]:
         """All ranks call this."""
         trainer, module, script = self._trainer, self._trainer.lightning_module, Script(self._trainer)
-        lists = [("module", name) for name, value in vars(module).items() if type(value) is list and value]
+        lists: list[attributes.Path] = [
+            ("module", name) for name, value in vars(module).items() if type(value) is list and value
+        ]
+        pruned = model_state.pruned(module)
         state = {
             **(self._moment(script) if self._before_validation is None else self._before_validation[0]),
             "start": self._random_at_start,
@@ -69,7 +72,9 @@ class Recording:
             "groups": model_state.group_names(module, trainer.optimizers),
             "buffers": model_state.own_buffers(module, trainer.strategy.model),
             "epoch_starts": self.epoch_starts.state(script),
-            "lists": attributes.plain_values(script.roots, lists),
+            "lists": {**dict.fromkeys(lists), **plain.values(script.roots, lists)},
+            # Rank 0's serves all, as its weights do.
+            "pruned": dict(pruned) if trainer.is_global_zero else dict.fromkeys(pruned),
         }
         data, state["data"] = state["data"], None
         if not is_finished:
@@ -108,5 +113,5 @@ class Recording:
         if not self.keeps_gradients or (module.automatic_optimization and not loops.is_accumulating(self._trainer)):
             return {}
         gradients = model_state.gradients(module)
-        are_alike = self._guard.by_rank_zero("the gradients", attributes.checksum(gradients), lambda c: len({*c}) == 1)
+        are_alike = self._guard.by_rank_zero("the gradients", plain.checksum(gradients), lambda c: len({*c}) == 1)
         return None if are_alike and not self._trainer.is_global_zero else gradients

@@ -1,7 +1,7 @@
 """Go on from a save of ours. Lightning has loaded its checkpoint; the methods come in the order of its fit."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,26 +9,12 @@ import torch
 from lightning_envs.core.log import log
 from lightning_envs.integration.compat import approximate, callbacks, checkpoints, loaders, loops, metrics
 from lightning_envs.integration.resume.data import Data
+from lightning_envs.integration.resume.epoch_starts import HOOK
 from lightning_envs.integration.resume.recording import Recording
 from lightning_envs.integration.resume.script import Script
-from lightning_envs.resilience import attributes, model_state, torch_internals
-from lightning_envs.resilience.checkpoints import CheckpointDirectory
+from lightning_envs.resilience import model_state, torch_internals
+from lightning_envs.resilience.checkpoints import FINISHED, VALIDATION, Save
 from lightning_envs.resilience.guard import Guard
-
-STEP, VALIDATION, FINISHED = "step", "validation", "finished"
-
-
-@dataclass(frozen=True)
-class Save:
-    directory: CheckpointDirectory
-    record: dict[str, Any]
-
-    @property
-    def path(self) -> str:
-        return self.directory.checkpoint_path(self.record["save"])
-
-    def part(self, name: str, device: torch.device | None = None) -> Any:
-        return self.directory.load_part(self.record["save"], name, device)
 
 
 def resumption_of(trainer: Any, guard: Guard, recording: Recording, save: Save) -> "Resumption":
@@ -37,6 +23,8 @@ def resumption_of(trainer: Any, guard: Guard, recording: Recording, save: Save) 
     is_finished = save.record["stage"] == FINISHED
     is_whole = state is not None and (is_finished or (state["data"] is not None and recording.data is not None))
     if not guard.by_rank_zero("the ranks' saved states", is_whole, all):
+        if state is not None:
+            model_state.set_groups(trainer.lightning_module, trainer.optimizers, state["groups"])
         return Resumption(trainer, guard, save)
     return (_Finished if is_finished else _MidEpoch)(trainer, guard, save, recording, state)
 
@@ -50,6 +38,9 @@ class Resumption:
         self._save = save
         self._flaws: list[str] = []
         self._finish: Callable[[], bool] | None = None
+
+    def restore_modules(self, restore: Callable[[], None]) -> None:
+        restore()
 
     def restore_optimizers(self, restore: Callable[[], None]) -> None:
         restore()
@@ -72,7 +63,9 @@ class Resumption:
         self._flaws.append(f"{cause}, so random states are lost and only stateful loaders keep their place")
 
     def before_loop(self) -> None:
-        pass
+        # The script may have had them built early, to count the steps.
+        self._finish = None
+        loaders.forget(self._trainer, loaders.TRAINING)
 
     def starts_epoch(self) -> bool:
         """Tell whether Lightning is to start the epoch, which it does not if that is under way."""
@@ -99,6 +92,12 @@ class _Exact(Resumption):
         self._flaws = list(state["flaws"])
         self._lacks_optimizers = False
 
+    def restore_modules(self, restore: Callable[[], None]) -> None:
+        """Layers that a hook added or pruned are not there yet."""
+        is_reshaped = bool(self._state["epoch_starts"]["others"] or self._state["pruned"])
+        with checkpoints.leniently(self._module, is_reshaped):
+            restore()
+
     def restore_optimizers(self, restore: Callable[[], None]) -> None:
         """Groups that a hook added are not there yet, and the hook may be about to add them again."""
         groups = model_state.group_names(self._module, self._trainer.optimizers)
@@ -109,19 +108,38 @@ class _Exact(Resumption):
     def fetcher_is_made(self, fetcher: Any) -> None:
         pass
 
+    def _repeat_hooks(self, *, in_an_epoch: bool) -> bool:
+        """Tell whether any ran. A hook may hold a collective, so all ranks call the same ones."""
+        starts, state = self._recording.epoch_starts, self._state["epoch_starts"]
+        own = starts.calls_to_repeat(state)
+        if in_an_epoch:
+            own += [(self._trainer.current_epoch, "module")] * callbacks.overrides(self._module, HOOK)
+            for bar in callbacks.progress_bars(self._trainer):
+                callbacks.call(self._trainer, bar, HOOK)
+        calls = self._guard.by_rank_zero("the hooks to repeat", own, lambda each: list({*map(tuple, chain(*each))}))
+        self._flaws += starts.repeat(state, set(map(tuple, calls)))
+        return bool(calls)
+
     def _restore(self, *, hooks_ran: bool) -> None:
         """Undo what hooks did a second time, and put back what the checkpoint lacks."""
         trainer, state = self._trainer, self._state
         owners = callbacks.owners(trainer).values()
-        hooks_ran = hooks_ran or any(callbacks.overrides(each, "on_fit_start", "on_train_start") for each in owners)
+        hooks_ran = hooks_ran or any(callbacks.overrides(each, "on_train_start") for each in owners)
+        pruned = state["pruned"] and self._save.part("rank-0", trainer.strategy.root_device)["pruned"]
+        if pruned:
+            model_state.set_pruned(self._module, pruned)
+            callbacks.rewind_pruned_layers(trainer)
         if self._guard.by_rank_zero("the second load", hooks_ran or self._lacks_optimizers, any):
             model_state.set_groups(self._module, trainer.optimizers, state["groups"])
-            checkpoints.restore_again(trainer, self._save.path)
+            with checkpoints.leniently(self._module, bool(pruned)):
+                checkpoints.restore_again(trainer, self._save.path)
+        model_state.set_pruned(self._module, pruned)
         self._flaws += self._recording.epoch_starts.put_back(state["epoch_starts"])
         script = Script(trainer)
         for path, items in state["lists"].items():
-            if vars(self._module).get(path[1]) == []:
-                attributes.get(script.roots, path).extend(items)
+            if type(own := vars(self._module).get(path[1])) is list and not own:
+                own.extend(items or ())
+                self._flaws += [f"the list {path[1]} is too large to save, or holds other objects"] * (items is None)
         model_state.set_modes(self._module, state["modes"])
         model_state.set_buffers(self._module, state["buffers"])
         model_state.set_metric_states(script.roots, state["torchmetrics"])
@@ -137,7 +155,7 @@ class _Finished(_Exact):
     """The script may ask for more epochs now, or go on to another stage."""
 
     def before_loop(self) -> None:
-        self._restore(hooks_ran=False)
+        self._restore(hooks_ran=self._repeat_hooks(in_an_epoch=False))
         self._flaws = []
         self._trainer.should_stop = self._state["progress"]["should_stop"]
         self._restore_random_states()
@@ -172,13 +190,9 @@ class _MidEpoch(_Exact):
         return False
 
     def before_batch(self) -> bool:
-        trainer, state, starts = self._trainer, self._state, self._recording.epoch_starts
-        # A hook may hold a collective, so all ranks call the same ones.
-        own = starts.epochs_to_repeat(state["epoch_starts"])
-        epochs = self._guard.by_rank_zero("the hooks to repeat", own, lambda lists: sorted(set().union(*lists)))
+        trainer, state = self._trainer, self._state
         loaders.set_sampler_epoch(trainer)
-        self._flaws += starts.repeat(state["epoch_starts"], epochs)
-        self._restore(hooks_ran=bool(epochs) or callbacks.overrides(self._module, "on_train_epoch_start"))
+        self._restore(hooks_ran=self._repeat_hooks(in_an_epoch=True))
         loops.set_progress(trainer, state["progress"])
         metrics.set_gathered(trainer, state["gathered"])
         self._recording.validation_logged = state["validation_logged"]

@@ -7,7 +7,7 @@ import torch
 
 from lightning_envs.integration.compat import callbacks, loggers
 from lightning_envs.integration.resume.script import Script
-from lightning_envs.resilience import attributes, model_state
+from lightning_envs.resilience import attributes, model_state, plain
 from lightning_envs.resilience.guard import Guard
 
 _CLOSING = {
@@ -57,4 +57,4 @@ class Rewind:
 
     def _has_its_weights(self) -> bool:
         now = model_state.samples(self._trainer.lightning_module) if self._openers else []
-        return attributes.checksum(now) == attributes.checksum(self._weights)
+        return plain.checksum(now) == plain.checksum(self._weights)

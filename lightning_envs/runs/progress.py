@@ -1,0 +1,33 @@
+"""Notice a job that is requeued again and again, and gets no further."""
+
+from typing import Any
+
+from lightning_envs.core import fingerprint
+from lightning_envs.runs.notes import JobNotes
+
+_TOPIC = "stops"
+_MOST_WASTED_ATTEMPTS = 3
+
+
+def last_step(notes: JobNotes) -> int | None:
+    """The step at which the job last stopped."""
+    return notes.get(_TOPIC).get("step")
+
+
+def note_progress(notes: JobNotes) -> None:
+    if notes.get(_TOPIC):
+        notes.put(_TOPIC)
+
+
+def note_stop(notes: JobNotes, step: int, description: dict[str, Any]) -> str | None:
+    """Return why the job must not be requeued, if so."""
+    last = notes.get(_TOPIC)
+    # The first of them did get further.
+    attempts = sorted({*last.get("attempts", ()), notes.job.attempt})
+    notes.put(_TOPIC, attempts=attempts, step=step, fit=description)
+    if len(attempts) <= _MOST_WASTED_ATTEMPTS:
+        return None
+    wasted = f"{len(attempts) - 1} attempts in a row got no further than the one before"
+    if differences := fingerprint.differences(last["fit"], description):
+        return f"{wasted}, since {'; '.join(differences)}. Keep that the same at every start, and submit again."
+    return f"{wasted} (step {step}). Give the job more time, so that it gets past its start-up or its validation."
