@@ -12,7 +12,7 @@ from lightning_envs.resilience import attributes, plain, torch_internals
 from lightning_envs.resilience.passes import Pass, as_samples
 from lightning_envs.resilience.randomness import Generators
 from lightning_envs.resilience.recorder import Recorder, is_stateful
-from lightning_envs.resilience.torch_internals import Tagged, Tapped
+from lightning_envs.resilience.torch_internals import Listener, Tagged, Tapped
 from lightning_envs.resilience.worker_states import WorkerSide
 
 
@@ -22,7 +22,7 @@ def recorder_for(loader: Any) -> Recorder:
     return StreamRecorder(loader) if isinstance(loader.dataset, IterableDataset) else IndexRecorder(loader)
 
 
-class _LoaderRecorder(Recorder):
+class _LoaderRecorder(Recorder, Listener):
     """Listens to the loader's own iterator. The script may use that too, if the workers are persistent."""
 
     def __init__(self, loader: Any) -> None:
@@ -40,9 +40,6 @@ class _LoaderRecorder(Recorder):
         restart()
         # The batches that were left over have moved the workers' states too.
         self._taken, self._openings = dict(self._arrived), {}
-
-    def next_index(self, draw: Callable[[], Any]) -> Any:
-        return draw()
 
     def next_batch(self, fetch: Callable[[], Any]) -> Any:
         if isinstance(batch := fetch(), Tagged):

@@ -7,7 +7,7 @@ import inspect
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -32,13 +32,20 @@ class Tagged(NamedTuple):
     opening: bytes | None
 
 
-class Listener(Protocol):
-    """Hears all that one iterator does. It must not refer to the iterator, whose workers end with its last user."""
+class Listener:
+    """Hears all that one iterator does. This one hears it after the recorder is gone."""
 
-    def restarting(self, restart: Callable[[], None]) -> None: ...
-    def next_index(self, draw: Callable[[], Any]) -> Any: ...
-    def next_batch(self, fetch: Callable[[], Any]) -> Any: ...
-    def arrived(self, tagged: Tagged) -> None: ...
+    def restarting(self, restart: Callable[[], None]) -> None:
+        restart()
+
+    def next_index(self, draw: Callable[[], Any]) -> Any:
+        return draw()
+
+    def next_batch(self, fetch: Callable[[], Any]) -> Any:
+        return batch.batch if isinstance(batch := fetch(), Tagged) else batch
+
+    def arrived(self, tagged: Tagged) -> None:
+        pass
 
 
 def missing_names() -> set[str]:
@@ -132,7 +139,8 @@ def _tap(iterator: Any, listener: Listener) -> None:
     if not isinstance(iterator, Tapped):
         iterator.__class__ = _tapped_class(iterator.__class__)
         iterator._read_ahead = deque()
-    iterator.listener = listener
+    # Workers end with the last reference to their iterator, so there must be no circle through the loader.
+    iterator._listener = weakref.ref(listener)
 
 
 @functools.cache
@@ -143,8 +151,12 @@ def _tapped_class(cls: type) -> type:
 class Tapped:
     """Mixed into the class of one iterator."""
 
-    listener: Listener
+    _listener: Callable[[], Listener | None]
     _read_ahead: deque[Any]
+
+    @property
+    def listener(self) -> Listener:
+        return Listener() if (listener := self._listener()) is None else listener
 
     def _reset(self: Any, loader: Any, first_iter: bool = False, **options: Any) -> None:
         restart = functools.partial(super()._reset, loader, first_iter, **options)  # type: ignore[misc]

@@ -29,10 +29,11 @@ def launch(ranks, *, folder="ours", stop=None, trainer=(), **variables):
     Path(folder).mkdir(exist_ok=True)
     (reports := Path(folder, "reports").absolute()).unlink(missing_ok=True)
     trainer = {"devices": ranks, "strategy": "ddp" if ranks > 1 else "auto", **dict(trainer)}
-    attempt = len(list(Path(folder).glob(".lightning_envs/*.0.attempt-*")))
+    attempt = len(list(Path(folder).glob("attempt-*")))
+    Path(folder, f"attempt-{attempt}").touch()
     environ = {
         **os.environ,
-        **batch(SLURM_RESTART_COUNT=attempt, **variables),
+        **batch(SLURM_RESTART_COUNT=attempt, SLURM_SUBMIT_DIR=".", **variables),
         "REPORTS": str(reports),
         "TRAINER": json.dumps(trainer),
     }

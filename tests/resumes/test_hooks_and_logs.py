@@ -1,14 +1,22 @@
 """Particular scripts: what their hooks set, where they log, and what cannot be exact."""
 
+import copy
+import datetime
+import gc
+import logging
+import multiprocessing
 import os
+import random
 import sys
 import time
 import warnings
+from collections import namedtuple
 from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
 import torch
+import torchmetrics
 from pytorch_lightning.cli import LightningCLI
 from torch.utils.data import DataLoader, Dataset, IterableDataset, random_split
 
@@ -17,6 +25,7 @@ from tests.resumes.attempts import QUIET, Clock, in_peace, interrupted
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*LeafSpec")
 SETTINGS = {}
+LOG = logging.getLogger(__name__)
 
 
 class Model(pl.LightningModule):
@@ -109,10 +118,14 @@ def test_what_an_epochs_start_changes(act, owner, messages):
 def test_a_callback_that_acts_outside_acts_once():
     def act(trainer, module):
         module.scale = 1.0 + trainer.current_epoch
+        LOG.info("An epoch starts.")
         with open("calls", "a") as calls:
             print(trainer.current_epoch, file=calls)
 
-    interrupted(lambda clock: fit(clock, at_epoch_start(act)), at_batches(4, 6))
+    def note_the_time(trainer, module):
+        module.began = datetime.datetime.now()
+
+    interrupted(lambda clock: fit(clock, at_epoch_start(act), at_epoch_start(note_the_time)), at_batches(4, 6))
     assert Path("ours/calls").read_text().split() == ["0", "1", "2"]
 
 
@@ -222,6 +235,128 @@ def test_the_script_may_use_persistent_workers_itself():
         return fit(clock, model=Peeking)
 
     assert interrupted(script, at_batches(6)) == (in_peace(script), 1)
+
+
+def test_the_workers_of_a_loader_that_was_replaced_end_at_once():
+    def script(clock):
+        counts = []
+
+        class Rebuilding(Model):
+            def train_dataloader(self):
+                return DataLoader(range(8), 2, num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+
+            def on_train_epoch_end(self):
+                counts.append(len(set(multiprocessing.active_children()) - before))
+
+        before = set(multiprocessing.active_children())
+        fit(clock, model=Rebuilding, reload_dataloaders_every_n_epochs=1)
+        return counts
+
+    gc.disable()
+    try:
+        assert interrupted(script, Clock())[0] == in_peace(script)
+    finally:
+        gc.enable()
+
+
+class Lengthless(Dataset):
+    def __len__(self):
+        raise NotImplementedError
+
+    def __getitem__(self, index):
+        return index
+
+
+class Odd(Model):
+    def __init__(self):
+        super().__init__()
+        self.lazy, self.function = torch.nn.LazyBatchNorm1d(), eval("lambda: 0", {})
+        self.generators = [random.SystemRandom(), random.Random(1)]
+
+    def train_dataloader(self):
+        return DataLoader(Lengthless(), 2, sampler=range(8))
+
+    def on_train_batch_start(self, *_):
+        self.lazy(torch.ones(2, 1))
+
+    def on_train_epoch_start(self):
+        self.scale = self.generators[1].random()
+
+
+Output = namedtuple("Output", "loss")
+
+
+class Measuring(Model):
+    def __init__(self):
+        super().__init__()
+        self.running, self.outputs = torchmetrics.aggregation.RunningMean(3), []
+        self.range = torchmetrics.wrappers.MinMaxMetric(torchmetrics.MeanMetric())
+
+    def on_train_batch_end(self, output, *_):
+        self.outputs.append(Output(output["loss"]))
+        self.running.update(output["loss"])
+        self.range.update(output["loss"])
+        self.scale = float(self.running.compute() + self.range.compute()["min"] + self.outputs[0].loss) / 10
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["scale"] = self.scale
+
+    def on_load_checkpoint(self, checkpoint):
+        self.scale = checkpoint["scale"]
+
+
+class Teaching(Model):
+    def configure_optimizers(self):
+        self.schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer := super().configure_optimizers(), 5)
+        return optimizer
+
+    def on_train_epoch_start(self):
+        self.schedule.step()
+        self.teacher = copy.deepcopy(self.first)
+
+    def training_step(self, batch, index):
+        return super().training_step(batch, index) + (self.teacher.weight.detach() - self.first.weight).square().sum()
+
+
+class Shared(Dataset):
+    def __init__(self):
+        self.tensor, self.value = torch.zeros(()).share_memory_(), multiprocessing.get_context("fork").Value("i")
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return index + float(self.tensor) + self.value.value
+
+
+def share_the_epoch(trainer, module):
+    if trainer.current_epoch:
+        trainer.train_dataloader.dataset.tensor.fill_(trainer.current_epoch)
+        trainer.train_dataloader.dataset.value.value = trainer.current_epoch
+
+
+def with_shared_memory():
+    return DataLoader(Shared(), 2, num_workers=1, persistent_workers=True, multiprocessing_context="fork")
+
+
+def pruning(permanent):
+    return pl.callbacks.ModelPruning("l1_unstructured", amount=0.25, make_pruning_permanent=permanent)
+
+
+SCRIPTS = {
+    "objects that resist a look": lambda clock: fit(clock, model=Odd, num_sanity_val_steps=0),
+    "wrapped metrics and named outputs": lambda clock: fit(clock, model=Measuring),
+    "a teacher and a scheduler of the script's": lambda clock: fit(clock, model=Teaching),
+    "memory shared with workers": lambda clock: fit(clock, at_epoch_start(share_the_epoch), loader=with_shared_memory),
+    "pruning": lambda clock: fit(clock, pruning(True)),
+    "pruning that stays": lambda clock: fit(clock, pruning(False)),
+}
+
+
+@pytest.mark.parametrize("script", SCRIPTS.values(), ids=SCRIPTS)
+def test_state_that_no_checkpoint_holds(script, messages):
+    assert interrupted(script, at_batches(6, 9)) == (in_peace(script), 2)
+    assert flaws(messages) == []
 
 
 class Counting:

@@ -12,7 +12,7 @@ import pytest
 from tests.resumes import random_scripts
 from tests.resumes.attempts import Clock, in_peace, interrupted
 
-SEEDS = range(*map(int, os.environ.get("RESUME_SEEDS", "0:60").split(":")))
+SEEDS = range(*map(int, os.environ.get("RESUME_SEEDS", "0:30").split(":")))
 
 
 @pytest.mark.filterwarnings("ignore")

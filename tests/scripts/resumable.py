@@ -5,6 +5,8 @@ LOADER     shuffled, sequential, subset, stream or stateful
 TRAINER    JSON keyword arguments for Trainer
 UNEVEN     rank 0 has a long validation, and the others a short one
 MANUAL     gradients are gathered by hand
+SHARDED    fsdp2 or deepspeed
+CKPT_PATH  is passed to fit
 """
 
 import hashlib
@@ -38,9 +40,16 @@ class Model(pl.LightningModule):
     def __init__(self):
         super().__init__()
         layers = [torch.nn.Linear(4, 16), torch.nn.BatchNorm1d(16), torch.nn.Dropout(0.2), torch.nn.Linear(16, 1)]
-        self.net = torch.nn.Sequential(*layers)
+        # Only DDP gives all ranks the same buffers, and a sharded checkpoint holds one rank's.
+        self.net = torch.nn.Sequential(*layers[:1], *layers[2 if "SHARDED" in os.environ else 1 :])
         self.automatic_optimization = "MANUAL" not in os.environ
         self.calls = 0
+
+    def configure_model(self):
+        if os.environ.get("SHARDED") == "fsdp2":
+            from torch.distributed._composable.fsdp import fully_shard
+
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
     def reach(self, hook):
         if hook == HOOK and self.global_rank == int(STOPPING_RANK) and not self.trainer.sanity_checking:
@@ -89,11 +98,31 @@ class Model(pl.LightningModule):
         return data.DataLoader(data.Subset(Samples(), range(60 if is_long else 4)), 2)
 
 
+def sharded_strategy(kind):
+    if kind == "fsdp2":
+        return pl.strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+
+    class DeepSpeedOnTheCpu(pl.strategies.DeepSpeedStrategy):
+        """Lightning insists on CUDA, which DeepSpeed itself does not."""
+
+        def setup_environment(self):
+            pl.strategies.DDPStrategy.setup_environment(self)
+
+        def setup_distributed(self):
+            self.parallel_devices = [torch.device("cpu", index) for index in range(2)]
+            super().setup_distributed()
+
+    return DeepSpeedOnTheCpu(stage=2, process_group_backend="gloo", logging_batch_size_per_gpu=2)
+
+
 if __name__ == "__main__":
     pl.seed_everything(1)
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "max_epochs": 2}
-    trainer, model = pl.Trainer(**{**quiet, **json.loads(os.environ.get("TRAINER", "{}"))}), Model()
-    trainer.fit(model)
-    weights = hashlib.sha256(repr([each.tolist() for each in model.state_dict().values()]).encode()).hexdigest()
+    options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "max_epochs": 2}
+    options |= json.loads(os.environ.get("TRAINER", "{}"))
+    if "SHARDED" in os.environ:
+        options["strategy"] = sharded_strategy(os.environ["SHARDED"])
+    trainer, model = pl.Trainer(**options), Model()
+    trainer.fit(model, ckpt_path=os.environ.get("CKPT_PATH"))
+    values = [getattr(each, "to_local", each.clone)().tolist() for each in model.state_dict().values()]
     metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
-    report(rank=trainer.global_rank, weights=weights, metrics=metrics)
+    report(rank=trainer.global_rank, weights=hashlib.sha256(repr(values).encode()).hexdigest(), metrics=metrics)
