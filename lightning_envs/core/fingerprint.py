@@ -1,6 +1,7 @@
 """What tells one fit from another without looking at its weights."""
 
 import json
+import re
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
@@ -10,6 +11,7 @@ from typing import Any
 from lightning_envs.core import program
 
 _DEEPEST = 8
+_STAMP = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}|\btmp\w{8}\b|[0-9]([-_:.T ]?[0-9]){5,}")
 
 
 def numbers(module: object) -> dict[str, float]:
@@ -38,6 +40,11 @@ def optimizers(built: Iterable[Any]) -> dict[str, object]:
                 is_scalar_tensor = getattr(value, "ndim", None) == 0
                 found.update(_flatten(f"{n}.{m}.{name}", float(value) if is_scalar_tensor else value, 0))
     return found
+
+
+def without_stamps(path: str) -> str:
+    """The path less its dates, times, UUIDs and temporary names."""
+    return _STAMP.sub("*", path)
 
 
 def differences(then: Mapping[str, Any], now: Mapping[str, Any], *parts: str) -> list[str]:

@@ -50,7 +50,12 @@ class Choice:
             "fit_number": self.number,
             "model": self.description["model class"],
             "fit": self.description,
-            "job": {"name": self._job.name, "attempt": self._job.attempt, "array": self._job.array},
+            "job": {
+                "name": self._job.name,
+                "attempt": self._job.attempt,
+                "array": self._job.array,
+                "task": self._job.task,
+            },
         }
 
     def note_save(self) -> None:
@@ -61,7 +66,7 @@ class Choice:
 
     def earlier_start(self) -> Save | None:
         """The save that is likely to be chosen, for what must be settled before the script's `setup`."""
-        session().identity.notes(self._job).put(self._trial_topic(self._job.attempt))
+        session().identity.notes(self._job).mark(self._trial_in(self._job.name, self._job.attempt))
         return self._own([each for each in self._saves() if each.record.get("name_before_setup") == self._name])
 
     def candidate(self, given: Any, options: dict[str, Any]) -> Save | None:
@@ -70,6 +75,10 @@ class Choice:
         is_given = given is not None and not checkpoints.is_hpc_checkpoint(self._trainer, given)
         self._given = given, checkpoints.global_step_of(self._trainer, given, options) if own and is_given else None
         return None if own is None or self._is_behind(own) else own
+
+    @property
+    def can_read_given(self) -> bool:
+        return self._given[1] != -1
 
     def decide(self) -> tuple[CheckpointDirectory, Save | None, bool]:
         """Return where to save, the run's own save if there is one, and whether to load that. Says why."""
@@ -95,12 +104,16 @@ class Choice:
         """Those of this run that may still be loaded."""
         folders = session().identity.notes(self._job).get(self._run_id).get("folders", [])
         here = saves_in(self._folder)
-        elsewhere = [save for folder in folders if folder != self._folder for save in saves_in(folder)]
-        # A finished fit in another root may be another trial's, unless an unfinished one shared that root.
+        # Roots that differ in more than a timestamp are those of other trials.
+        alike = (
+            each for each in folders if fingerprint.without_stamps(each) == fingerprint.without_stamps(self._folder)
+        )
+        elsewhere = [save for folder in alike if folder != self._folder for save in saves_in(folder)]
+        # So may be that of a finished fit, unless an unfinished one shared it.
         roots = {_root(each) for each in (*here, *elsewhere) if each.record["stage"] != FINISHED}
         saves = here + [each for each in elsewhere if _root(each) in roots]
-        has_twins = session().identity.has_twins
-        return [each for each in saves if not (each.record["retired"] or (each.record.get("exited") and has_twins))]
+        is_doubtful = session().identity.is_doubtful
+        return [each for each in saves if not (each.record["retired"] or (each.record.get("exited") and is_doubtful))]
 
     def _own(self, namesakes: list[Save]) -> Save | None:
         fitting = [each for each in namesakes if not self._objections(each)]
@@ -111,17 +124,17 @@ class Choice:
         job = save.record.get("job", {})
         # Learning rates are often scaled with the number of ranks, and shards depend on it.
         parts = list(_BUILD) if save.record["world_size"] == self._trainer.world_size else []
-        if job.get("name") == self._job.name:
-            # This trial ran in that attempt too, so the differences are not just those of a new start.
-            if session().identity.notes(self._job).get(self._trial_topic(job["attempt"])):
-                parts += [*_TRIAL, "default_root_dir"]
-        elif self._job.array is not None and job.get("array") == self._job.array:
+        # If this trial ran in that attempt too, the differences are not just those of a new start.
+        if job and session().identity.notes(self._job).is_marked(self._trial_in(job["name"], job["attempt"])):
+            parts += [*_TRIAL, "default_root_dir"]
+        # A script may skip the trials that it has finished.
+        is_finished_here = job.get("name") == self._job.name and save.record["stage"] == FINISHED
+        if is_finished_here or (self._job.array and job.get("array") and job["task"] != self._job.task):
             parts += _TRIAL
         return self._differences(save, *parts) if parts else []
 
-    def _trial_topic(self, attempt: int) -> str:
-        trial = [self.description[part] for part in (*_TRIAL, "default_root_dir")]
-        return f"trial-{files.digest(self._run_id, trial)}-{attempt}"
+    def _trial_in(self, job: str, attempt: int) -> list[object]:
+        return [self._run_id, job, attempt, *(self.description[part] for part in (*_TRIAL, "default_root_dir"))]
 
     def _differences(self, save: Save, *parts: str) -> list[str]:
         return fingerprint.differences(save.record.get("fit", {}), self.description, *parts)
@@ -152,7 +165,7 @@ class Choice:
         if self._job.attempt and self._given[0] is None and not saves:
             log.warning(
                 "Job %s was requeued, but %s has no checkpoint of this run, so training starts from the beginning. "
-                "The command line must be the same at every start.",
+                "The command line must be the same at every start, and default_root_dir too, but for a timestamp.",
                 self._job.name,
                 self._folder,
             )

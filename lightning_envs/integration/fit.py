@@ -15,7 +15,7 @@ from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.log import log
 from lightning_envs.integration import saving
 from lightning_envs.integration.choosing import Choice
-from lightning_envs.integration.compat import callbacks, loggers, loops
+from lightning_envs.integration.compat import callbacks, checkpoints, loggers, loops
 from lightning_envs.integration.resume.recording import Recording
 from lightning_envs.integration.resume.resumption import Resumption, resumption_of
 from lightning_envs.resilience import torch_internals
@@ -41,12 +41,9 @@ class Fit:
         self.first_step = 0
         self._run_id = run_id
         self._directory: CheckpointDirectory | None = None
-        self._pending_load: Load | None = None
-        self._has_checkpoint = self._has_resumed = False
-
-    @property
-    def awaits_load(self) -> bool:
-        return self._pending_load is not None and self._directory is None
+        self._load: Load | None = None
+        self._given_path: object = None
+        self._has_checkpoint = self._has_resumed = self._has_loaded_given = False
 
     def before_setup(self) -> None:
         """Loggers start, and data may be split, before the hyperparameters are final and a checkpoint is chosen."""
@@ -64,17 +61,26 @@ class Fit:
             self.setting_up.enter_context(loggers.muted(final, "log_hyperparams"))
 
     def restore_modules(self, given: Any, options: dict[str, Any], load: Load) -> None:
-        """A save of ours is loaded only once the optimizers are built, and known to be the ones that it had."""
+        """Ours is loaded over the script's, and only once the optimizers are known to be those that it had."""
+
+        def search() -> list[Any]:
+            own = self.choice.candidate(given, options)
+            return [own and own.record["format"], self.choice.can_read_given]
+
         self.choice.note_setup()
-        own = _unpacked(
-            self._rank_zeros("the search for a checkpoint", lambda: _packed(self.choice.candidate(given, options)))
-        )
-        if own is None:
+        own_format, can_read_given = self._rank_zeros("the search for a checkpoint", search)
+        self._load = load
+        # Format 1 says nothing of the optimizers, and leaves it to callbacks to add their groups in time.
+        if own_format == 1:
+            self.decide()
+        elif own_format is None or can_read_given:
             load(None)
-            return
-        self._pending_load = load
-        # Format 1 says nothing of them, and leaves it to callbacks to add their groups in time.
-        if own.record["format"] == 1:
+            self._load = load if own_format else None
+            self._has_loaded_given, self._given_path = True, self.trainer.ckpt_path
+
+    def restore_training(self) -> None:
+        # Another checkpoint that is being loaded is a Tuner's, which is undoing its trial steps.
+        if not checkpoints.is_loading(self.trainer) or self.trainer.ckpt_path == self._given_path:
             self.decide()
 
     def decide(self) -> None:
@@ -91,14 +97,14 @@ class Fit:
             "the choice of a checkpoint", decide
         )
         self._directory, save = CheckpointDirectory(folder), _unpacked(chosen)
-        if (load := self._pending_load) is None:
+        if (load := self._load) is None:
             return
-        if save is None:
+        if save is not None:
+            self._has_resumed = True
+            self.resumption = resumption_of(self.trainer, self.guard, self.recording, save)
+            self.resumption.restore_modules(lambda: load(save.path))
+        elif not self._has_loaded_given:
             load(None)
-            return
-        self._has_resumed = True
-        self.resumption = resumption_of(self.trainer, self.guard, self.recording, save)
-        self.resumption.restore_modules(lambda: load(save.path))
 
     def stop(self, stage: str) -> NoReturn:
         """Save, flush, requeue unless the job is being terminated, and exit."""
@@ -159,8 +165,8 @@ class Fit:
         return self.guard.by_rank_zero(topic, None, lambda _: find())
 
     def _got_further(self) -> bool:
-        """Tell whether this fit went on from where the job last stopped, perhaps by a checkpoint of the script's."""
-        last = progress.last_step(session().identity.notes(self.guard.job))
+        """By a save of ours, or by a checkpoint of the script's that is ahead of the last attempt's."""
+        last = progress.last_first_step(session().identity.notes(self.guard.job))
         goes_on = self._has_resumed or (last is not None and self.first_step > last)
         return goes_on and self.trainer.global_step > self.first_step
 
@@ -168,7 +174,7 @@ class Fit:
         notes = session().identity.notes(self.guard.job)
         if self._got_further():
             progress.note_progress(notes)
-        return progress.note_stop(notes, self.trainer.global_step, self.choice.description)
+        return progress.note_stop(notes, self.first_step, self.choice.description)
 
     def _save(self, stage: str) -> str:
         assert self._directory is not None
@@ -201,7 +207,7 @@ def _knows_torch() -> bool:
 def _retire(frame: FrameType, pid: int) -> None:
     """If the script ran to its end, a later launch that is taken for this one must not load its weights.
 
-    After `sys.exit` it may have failed, so its checkpoints stay in use unless the launch has a twin.
+    After `sys.exit` it may have failed, so its checkpoints stay in use unless the launch is in doubt.
     """
     if os.getpid() == pid and not program.failed():
         for directory in session().finished:

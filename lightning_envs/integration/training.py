@@ -114,11 +114,8 @@ def _make_optimizers(original: Original, module: Any) -> Any:
 
 
 def _restore_training(original: Original, connector: Any) -> None:
-    """A checkpoint that is being loaded before ours is a Tuner's, which is undoing its trial steps."""
-    if (fit := _fit_of(connector.trainer)) is not None and not (
-        fit.awaits_load and checkpoints.is_loading(connector.trainer)
-    ):
-        fit.decide()
+    if (fit := _fit_of(connector.trainer)) is not None:
+        fit.restore_training()
     original(connector)
 
 

@@ -1,5 +1,6 @@
 """torchrun, and whatever else is built on torchelastic."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from lightning_envs.core import variables
@@ -32,8 +33,10 @@ class TorchElastic(Launcher):
             return None
         seen = "TORCHELASTIC_RUN_ID says that torchrun started this process"
         variables.require(environ, ("RANK", "WORLD_SIZE"), seen, "Do not unset the launcher's variables.")
-        if not all(variables.text(environ, name) for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")):
-            return preset.describe(environ)
+        names = ("MASTER_ADDR", "MASTER_PORT", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK")
+        if not all(variables.text(environ, name) for name in names):
+            # torchrun sets them all. Whatever imitates it was written for the defaults of Lightning's own class.
+            return replace(preset.describe(environ), left_to_lightning=True)
         rank, world_size = variables.index_and_count(environ, "RANK", "WORLD_SIZE")
         local_rank, local_size = variables.index_and_count(environ, "LOCAL_RANK", "LOCAL_WORLD_SIZE", world_size)
         node_rank = variables.required_integer(environ, "GROUP_RANK", 0, world_size - 1)

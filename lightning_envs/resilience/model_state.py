@@ -1,8 +1,9 @@
 """What a model and its optimizers hold between two batches that their `state_dict` leaves out."""
 
+import contextlib
 import copy
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -61,6 +62,19 @@ def samples(model: torch.nn.Module) -> list[torch.Tensor]:
     return [
         each.detach().flatten()[:16].clone() for each in (*model.parameters(), *model.buffers()) if plain.is_dense(each)
     ]
+
+
+@contextlib.contextmanager
+def keeping_parameters(model: torch.nn.Module) -> Iterator[None]:
+    """`on_load_checkpoint` may replace a parameter, to resize it. Optimizers and DDP already hold the old object."""
+    before = dict(model.named_parameters(remove_duplicate=False))
+    yield
+    for name, new in list(model.named_parameters(remove_duplicate=False)):
+        if (old := before.get(name, new)) is not new and plain.is_dense(old) and plain.is_dense(new):
+            old.data = new.data.to(old.device)
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, old)
+            model.get_submodule(owner).to(old.device)
 
 
 def group_names(model: torch.nn.Module, optimizers: Sequence[Any]) -> list[list[list[str | None]]]:

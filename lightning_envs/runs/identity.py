@@ -29,8 +29,8 @@ class RunIdentity:
         self._notes: dict[Job, JobNotes] = {}
         # By the name that the user gave.
         self.claimed: dict[str, str] = {}
-        # Another launch of this job cannot be told from this one, but by their order.
-        self.has_twins = False
+        # The id may have been another launch's in an earlier attempt.
+        self.is_doubtful = False
 
     def named(self) -> str | None:
         """The id that the user chose, or one made from it if that is another job's."""
@@ -95,7 +95,7 @@ class RunIdentity:
         with contextlib.suppress(OSError):
             if job_notes.folder is not None:
                 claim = launch_index.claim(job_notes.folder, key, job.attempt, self._launchers.variable_prefixes())
-                self.has_twins = claim.has_twins
+                self.is_doubtful = claim.is_doubtful
                 return f"{key}-{claim.number + 1}" if claim.number else key
         log.warning(
             "Neither the submission folder nor the home folder can be written, so this run gets a new id if it "

@@ -24,8 +24,8 @@ _VOLATILE_NAMES = ("_", "OLDPWD", "SHLVL", "HOSTNAME", "TMPDIR", "RANK", "NODE_R
 @dataclass(frozen=True)
 class Claim:
     number: int
-    # Another launch has an entry that this one would fit as well.
-    has_twins: bool
+    # The entry's variables are not all this launch's, or it would fit another entry as well.
+    is_doubtful: bool
 
 
 def claim(folder: Path, key: str, attempt: int, launcher_prefixes: tuple[str, ...]) -> Claim:
@@ -42,7 +42,7 @@ def claim(folder: Path, key: str, attempt: int, launcher_prefixes: tuple[str, ..
     if number >= len(entries):
         files.write_atomically(folder / f"{key}.{number}.json", notes.text_of(settings=own))
     atexit.register(_note_end, folder / f"{key}.{number}.ended", program.outermost_frame(), os.getpid())
-    return Claim(number, has_twins=bool(set(fitting) - {number}))
+    return Claim(number, is_doubtful=bool(set(fitting) - {number}) or entries[number : number + 1] not in ([], [own]))
 
 
 def _note_end(path: Path, frame: FrameType, pid: int) -> None:

@@ -58,6 +58,15 @@ class JobNotes:
             with contextlib.suppress(OSError):
                 files.write_atomically(self._path(topic), text_of(**fields))
 
+    def mark(self, event: object) -> None:
+        """Unlike the other notes, a mark can be seen by other jobs."""
+        if self.folder is not None:
+            with contextlib.suppress(OSError):
+                (self.folder / f"mark-{files.digest(event)}").touch()
+
+    def is_marked(self, event: object) -> bool:
+        return self.folder is not None and (self.folder / f"mark-{files.digest(event)}").exists()
+
     def _path(self, topic: str) -> Path:
         generation = f"-{self.generation}" if self.generation else ""
         return Path(self.folder or "", f"{self._name}{generation}.{topic}.json")

@@ -9,8 +9,8 @@ _TOPIC = "stops"
 _MOST_WASTED_ATTEMPTS = 3
 
 
-def last_step(notes: JobNotes) -> int | None:
-    """The step at which the job last stopped."""
+def last_first_step(notes: JobNotes) -> int | None:
+    """The step from which the fit that last stopped had started."""
     return notes.get(_TOPIC).get("step")
 
 
@@ -19,15 +19,15 @@ def note_progress(notes: JobNotes) -> None:
         notes.put(_TOPIC)
 
 
-def note_stop(notes: JobNotes, step: int, description: dict[str, Any]) -> str | None:
+def note_stop(notes: JobNotes, first_step: int, description: dict[str, Any]) -> str | None:
     """Return why the job must not be requeued, if so."""
     last = notes.get(_TOPIC)
     # The first of them did get further.
     attempts = sorted({*last.get("attempts", ()), notes.job.attempt})
-    notes.put(_TOPIC, attempts=attempts, step=step, fit=description)
+    notes.put(_TOPIC, attempts=attempts, step=first_step, fit=description)
     if len(attempts) <= _MOST_WASTED_ATTEMPTS:
         return None
     wasted = f"{len(attempts) - 1} attempts in a row got no further than the one before"
     if differences := fingerprint.differences(last["fit"], description):
         return f"{wasted}, since {'; '.join(differences)}. Keep that the same at every start, and submit again."
-    return f"{wasted} (step {step}). Give the job more time, so that it gets past its start-up or its validation."
+    return f"{wasted} (from step {first_step}). Give the job the time to get past its start-up or its validation."

@@ -201,18 +201,60 @@ def test_only_a_script_that_ran_to_its_end_gives_up_its_checkpoints(launch, end,
 
 
 def test_a_root_that_is_new_at_each_start():
-    interrupt(Model(signal_at=WARNED), default_root_dir="monday")
-    assert first_step(train(Model(), default_root_dir="tuesday")) == 3
-    interrupt(Model(signal_at=("train", 5)), default_root_dir="tuesday")
-    first, second = (train(Model(), default_root_dir="wednesday") for _ in range(2))
+    interrupt(Model(signal_at=WARNED), default_root_dir="out/2026-12-21/09-00-00")
+    assert first_step(train(Model(), default_root_dir="out/2026-12-22/09-30-12")) == 3
+    interrupt(Model(signal_at=("train", 5)), default_root_dir="out/2026-12-22/09-30-12")
+    first, second = (train(Model(), default_root_dir="out/2026-12-23/10-00-00") for _ in range(2))
     assert (first.seen, first_step(second)) == ([], 5)
 
 
+def test_an_unfinished_trial_in_a_root_of_its_own_is_not_taken_for_another():
+    interrupt(Model(signal_at=WARNED), default_root_dir="fold-1/1700000000")
+    assert first_step(train(Model(), default_root_dir="fold-2/1700000900")) == 0
+
+
+@pytest.mark.parametrize(("job", "attempt"), [("70", "2"), ("71", "0")], ids=["skipped", "run again by the next job"])
+def test_a_named_runs_other_launch_does_not_take_its_weights(start, job, attempt):
+    start("70", "b")
+    interrupt(Model(signal_at=WARNED))
+    if job == "71":
+        start("70", "a")
+        train(Model())
+    else:
+        train(Model())
+    start(job, "a", SLURM_RESTART_COUNT=attempt)
+    assert first_step(train(Model())) == 0
+
+
+def test_a_cell_that_ended_with_sys_exit_is_not_taken_for_the_next(launch):
+    *_, last = (launch(SCRIPT + "sys.exit(0)", n, PYTHONPATH=str(ROOT), CELL=str(n // 2)) for n in range(3))
+    assert last.stdout.split() == ["18"], last.stderr
+
+
+class Replacing(Model):
+    def on_load_checkpoint(self, checkpoint):
+        self.weight = torch.nn.Parameter(torch.empty_like(checkpoint["state_dict"]["weight"]))
+
+
+def test_a_parameter_that_the_load_replaces_is_still_trained():
+    interrupt(Replacing(signal_at=WARNED))
+    assert train(Replacing()).weight.item() == train(Model()).weight.item()
+
+
+@pytest.mark.filterwarnings("ignore:(The checkpoint|Checkpoint directory)")
+def test_a_job_that_gets_further_by_its_own_checkpoints_is_requeued():
+    for stamp in range(5):
+        saving = pl.callbacks.ModelCheckpoint("own", "last", enable_version_counter=False)
+        said = {"callbacks": [saving], "enable_checkpointing": True, "max_epochs": 20}
+        interrupt(Model(lr=stamp / 100, signal_at=("train", 9)), ckpt_path="own/last.ckpt" if stamp else None, **said)
+    assert len(requeues()) == 5
+
+
 def test_a_finished_trial_in_another_root_is_not_taken_for_the_next():
-    interrupt(Model(signal_at=WARNED), default_root_dir="trial-1")
-    train(Model(), default_root_dir="trial-1")
+    interrupt(Model(signal_at=WARNED), default_root_dir="trial/1700000000")
+    train(Model(), default_root_dir="trial/1700000000")
     restart()
-    assert first_step(train(Model(), default_root_dir="trial-2")) == 0
+    assert first_step(train(Model(), default_root_dir="trial/1700000900")) == 0
 
 
 @pytest.mark.filterwarnings("ignore:The checkpoint")

@@ -102,6 +102,11 @@ def sharded_strategy(kind):
     if kind == "fsdp2":
         return pl.strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
 
+    import deepspeed
+
+    # It would be compiled, only to make the all-reduce faster.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
     class DeepSpeedOnTheCpu(pl.strategies.DeepSpeedStrategy):
         """Lightning insists on CUDA, which DeepSpeed itself does not."""
 

@@ -121,7 +121,6 @@ def test_refuses(environ, message):
         (srun(MASTER_ADDR="gpu08:29500"), "MASTER_ADDR='gpu08:29500' is not valid. .* without a port"),
         (srun(MASTER_ADDR="a; reboot"), "MASTER_ADDR="),
         (srun(MASTER_ADDR="gpu[08-09]"), "MASTER_ADDR="),
-        (without(torchrun(), "MASTER_PORT"), "Set MASTER_PORT"),
         ({"RANK": "0", "WORLD_SIZE": "2"}, "Set MASTER_ADDR"),
     ],
 )

@@ -154,6 +154,7 @@ LEFT_TO_LIGHTNING = {
     "recipe": ({"NODE_RANK": "1", "MASTER_ADDR": "localhost", "MASTER_PORT": "1"}, "LightningEnvironment"),
     "recipe in a pod": (preset(NODE_RANK=1), "LightningEnvironment"),
     "recipe through srun bash": (srun((1, 1), rank=1, SLURM_JOB_NAME="bash", NODE_RANK=1), "LightningEnvironment"),
+    "part of torchrun's variables": (without(torchrun(), "MASTER_PORT"), "TorchElasticEnvironment"),
     "job named interactive": (srun(SLURM_JOB_NAME="interactive"), "LightningEnvironment"),
     "SLURM_NTASKS deleted": (without(srun(), "SLURM_NTASKS"), "LightningEnvironment"),
 }

@@ -1,6 +1,7 @@
 """Go on from a save of ours. Lightning has loaded its checkpoint; the methods come in the order of its fit."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
@@ -40,7 +41,9 @@ class Resumption:
         self._finish: Callable[[], bool] | None = None
 
     def restore_modules(self, restore: Callable[[], None]) -> None:
-        restore()
+        has_optimizers = bool(self._trainer.optimizers)
+        with model_state.keeping_parameters(self._trainer.lightning_module) if has_optimizers else nullcontext():
+            restore()
 
     def restore_optimizers(self, restore: Callable[[], None]) -> None:
         restore()
@@ -96,7 +99,7 @@ class _Exact(Resumption):
         """Layers that a hook added or pruned are not there yet."""
         is_reshaped = bool(self._state["epoch_starts"]["others"] or self._state["pruned"])
         with checkpoints.leniently(self._module, is_reshaped):
-            restore()
+            super().restore_modules(restore)
 
     def restore_optimizers(self, restore: Callable[[], None]) -> None:
         """Groups that a hook added are not there yet, and the hook may be about to add them again."""
@@ -131,7 +134,7 @@ class _Exact(Resumption):
             callbacks.rewind_pruned_layers(trainer)
         if self._guard.by_rank_zero("the second load", hooks_ran or self._lacks_optimizers, any):
             model_state.set_groups(self._module, trainer.optimizers, state["groups"])
-            with checkpoints.leniently(self._module, bool(pruned)):
+            with checkpoints.leniently(self._module, bool(pruned)), model_state.keeping_parameters(self._module):
                 checkpoints.restore_again(trainer, self._save.path)
         model_state.set_pruned(self._module, pruned)
         self._flaws += self._recording.epoch_starts.put_back(state["epoch_starts"])
