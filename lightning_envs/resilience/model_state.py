@@ -31,9 +31,21 @@ def set_modes(model: torch.nn.Module, saved: dict[str, dict[str, bool]]) -> None
                 setattr(thing, flag, saved[flag][name])
 
 
-def own_buffers(model: torch.nn.Module, wrapper: object) -> dict[str, torch.Tensor]:
-    """Those that no checkpoint has, and all of them where DDP lets the ranks' buffers drift apart."""
-    drift = isinstance(wrapper, DistributedDataParallel) and not wrapper.broadcast_buffers
+def will_share_buffers(wrapper: object) -> bool | None:
+    """Tell whether DDP's next forward pass gives all ranks the buffers of rank 0. None without DDP."""
+    if not isinstance(wrapper, DistributedDataParallel):
+        return None
+    # It does not after a pass whose gradients were not to be reduced, as under manual optimization.
+    return bool(wrapper.broadcast_buffers and wrapper.require_forward_param_sync)
+
+
+def set_will_share_buffers(wrapper: object, will_share: bool | None) -> None:
+    if isinstance(wrapper, DistributedDataParallel) and will_share is not None:
+        wrapper.require_forward_param_sync = will_share
+
+
+def own_buffers(model: torch.nn.Module, *, drift: bool) -> dict[str, torch.Tensor]:
+    """Those that no checkpoint has, and all of them where the ranks' buffers `drift` apart."""
     unsaved = torch_internals.unsaved_buffers(model)
     return {
         name: buffer

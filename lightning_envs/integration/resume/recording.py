@@ -65,12 +65,13 @@ class Recording:
             ("module", name) for name, value in vars(module).items() if type(value) is list and value
         ]
         pruned = model_state.pruned(module)
+        moment = self._moment(script) if self._before_validation is None else self._before_validation[0]
         state = {
-            **(self._moment(script) if self._before_validation is None else self._before_validation[0]),
+            **moment,
             "start": self._random_at_start,
             "model_checkpoints": callbacks.model_checkpoint_states(trainer),
             "groups": model_state.group_names(module, trainer.optimizers),
-            "buffers": model_state.own_buffers(module, trainer.strategy.model),
+            "buffers": model_state.own_buffers(module, drift=moment["shares_buffers"] is False),
             "epoch_starts": self.epoch_starts.state(script),
             "lists": {**dict.fromkeys(lists), **plain.values(script.roots, lists)},
             # Rank 0's serves all, as its weights do.
@@ -90,6 +91,7 @@ class Recording:
             "progress": loops.progress(self._trainer),
             "latest": metrics.latest(self._trainer),
             "torchmetrics": model_state.metric_states(script.slots),
+            "shares_buffers": model_state.will_share_buffers(self._trainer.strategy.model),
             "modes": model_state.modes(self._trainer.lightning_module),
             "data": self.data.before_validation() if self.data else None,
         }

@@ -197,6 +197,8 @@ class _MidEpoch(_Exact):
         loaders.set_sampler_epoch(trainer)
         self._restore(hooks_ran=self._repeat_hooks(in_an_epoch=True))
         loops.set_progress(trainer, state["progress"])
+        if not self._is_resized:
+            model_state.set_will_share_buffers(trainer.strategy.model, state["shares_buffers"])
         metrics.set_gathered(trainer, state["gathered"])
         self._recording.validation_logged = state["validation_logged"]
         gradients = self._save.part("rank-0")["gradients"] if state["gradients"] is None else state["gradients"]
