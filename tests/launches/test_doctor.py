@@ -43,6 +43,7 @@ def ranks(hosts, each):
     same = {"cpus": 8, "host_cpus": 8, "cores": 8, "name_is_loopback": False, "hook_loaded": True}
     return [
         {"rank": host * each + i, "host": f"n{host:03}", "local_rank": i, "gpu": f"cuda:{i} A100", **same}
+        | {"node_rank": host, "visible_gpus": each}
         | {"versions": {"torch": "2.5" if host == 1 else "2.6"}}
         for host in range(hosts)
         for i in range(each)

@@ -107,7 +107,7 @@ def test_a_name_that_resolves_late(cluster):
     ("line", "message"),
     [
         ("MASTER_PORT=99999 srun -N2 -n2 $RUN", "MASTER_PORT='99999' is not valid"),
-        ("RANK=1 WORLD_SIZE=2 $RUN", "MASTER_ADDR, MASTER_PORT are not set"),
+        ("RANK=1 WORLD_SIZE=2 $RUN", "Set MASTER_ADDR to its host and MASTER_PORT"),
         ('srun -N2 -n2 env TRAINER=\'{"strategy": "ddp_spawn"}\' $RUN', "ddp_spawn"),
     ],
     ids=["bad-port", "half-set", "ddp_spawn"],
