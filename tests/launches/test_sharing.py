@@ -131,17 +131,23 @@ if __name__ == "__main__":
     report(rank=trainer.global_rank, early=early, late=envs.share("late", secrets.token_hex), run=envs.run_id())
 """
 RECIPE = "MASTER_ADDR=gpu08 MASTER_PORT=29500 RECIPE=1"
+# A bare Trainer would predict everything on each rank.
+DDP = {"strategy": "ddp"}
 
 
 @pytest.mark.parametrize(
     ("line", "size", "env"),
     [
-        pytest.param("srun -N2 -n3 $RUN", 3, {"TRAINER": {}, "START": "fork", "WORKERS": 2}, id="uneven-fork"),
+        pytest.param("srun -N2 -n3 $RUN", 3, {"TRAINER": DDP, "START": "fork", "WORKERS": 2}, id="uneven-fork"),
         pytest.param(
-            "srun -N2 -n3 $RUN", 3, {"TRAINER": {}, "START": "spawn"}, id="uneven-spawn", marks=pytest.mark.slow
+            "srun -N2 -n3 $RUN", 3, {"TRAINER": DDP, "START": "spawn"}, id="uneven-spawn", marks=pytest.mark.slow
         ),
         pytest.param(
-            "srun -N2 -n2 $RUN", 4, {"TRAINER": {"devices": 2}, "START": "spawn"}, id="siblings", marks=pytest.mark.slow
+            "srun -N2 -n2 $RUN",
+            4,
+            {"TRAINER": {**DDP, "devices": 2}, "START": "spawn"},
+            id="siblings",
+            marks=pytest.mark.slow,
         ),
         pytest.param("$RUN", 2, {"TRAINER": {"devices": 2}, "START": "spawn"}, id="no-launcher"),
         pytest.param(
