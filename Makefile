@@ -7,21 +7,24 @@ LIGHTNING ?=
 EXTRAS ?= test,neighbours,dev
 MARKERS ?= not slow
 PYTEST_ARGS ?=
+SEED ?= 0
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.14
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test test-all test-versions test-oldest test-middle test-newest lint bench launch-table dist launchers
+.PHONY: demo test test-all test-versions test-oldest test-middle test-newest lint bench goodput launch-table dist launchers
 
 demo: $(VENV)/.installed
-	$(BIN)/torchrun --standalone --nproc-per-node=2 examples/train.py
+	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.tools launchers
+	tests/cluster/install-others $(VENV)
 	$(BIN)/python -m pytest -m "$(MARKERS)" $(PYTEST_ARGS)
 
 test-all: $(VENV)/.tools launchers
+	tests/cluster/install-others $(VENV)
 	tests/cluster/install-openmpi5 $(VENV)/openmpi5
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
@@ -47,6 +50,9 @@ lint: $(VENV)/.tools
 
 bench: $(VENV)/.tools launchers
 	$(BIN)/python -m tests.benchmarks $(ROWS)
+
+goodput: $(VENV)/.tools launchers
+	$(BIN)/python -m tests.benchmarks.goodput $(SEED)
 
 launch-table: $(VENV)/.tools launchers
 	$(BIN)/python -m tests.benchmarks.launch_table

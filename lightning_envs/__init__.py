@@ -1,4 +1,4 @@
-"""Run an unedited PyTorch Lightning script as one job under Slurm, Open MPI, MPICH, torchrun or Bagua."""
+"""Run an unedited PyTorch Lightning script as one job on any scheduler or cloud, and resume it exactly."""
 
 # `import torch` imports this file in every program, so each name is loaded only when it is first used.
 from importlib import import_module
@@ -14,8 +14,11 @@ if TYPE_CHECKING:
     from lightning_envs.api.sharing import run_dir as run_dir
     from lightning_envs.api.sharing import run_id as run_id
     from lightning_envs.api.sharing import share as share
+    from lightning_envs.api.stopping import requeue as requeue
+    from lightning_envs.api.stopping import should_stop as should_stop
     from lightning_envs.core.errors import LaunchError as LaunchError
     from lightning_envs.core.errors import LaunchTimeout as LaunchTimeout
+    from lightning_envs.core.job import Job as Job
     from lightning_envs.core.launch import Launch as Launch
     from lightning_envs.integration.environments import BaguaEnvironment as BaguaEnvironment
     from lightning_envs.integration.environments import MPICHEnvironment as MPICHEnvironment
@@ -26,11 +29,13 @@ if TYPE_CHECKING:
     from lightning_envs.integration.hook import install as install
     from lightning_envs.launchers.base import Launcher as Launcher
     from lightning_envs.launchers.hostlist import expand_hostlist as expand_hostlist
+    from lightning_envs.schedulers.base import Scheduler as Scheduler
 
 __version__ = "0.1.0"
 
 _MODULE_OF = {
     "BaguaEnvironment": "integration.environments",
+    "Job": "core.job",
     "Launch": "core.launch",
     "LaunchError": "core.errors",
     "LaunchTimeout": "core.errors",
@@ -38,6 +43,7 @@ _MODULE_OF = {
     "MPICHEnvironment": "integration.environments",
     "OpenMPIEnvironment": "integration.environments",
     "PresetEnvironment": "integration.environments",
+    "Scheduler": "schedulers.base",
     "SlurmNodelistEnvironment": "integration.environments",
     "TorchElasticAnchorEnvironment": "integration.environments",
     "current": "api.place",
@@ -45,10 +51,12 @@ _MODULE_OF = {
     "init_process_group": "api.process_group",
     "install": "integration.hook",
     "rank_and_world_size": "api.sharding",
+    "requeue": "api.stopping",
     "run_dir": "api.sharing",
     "run_id": "api.sharing",
     "shard": "api.sharding",
     "share": "api.sharing",
+    "should_stop": "api.stopping",
     "use_spawn": "api.process_group",
     "worker_id_and_count": "api.sharding",
 }

@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lightning_envs.core import plugins, roles, settings, variables
@@ -14,20 +15,26 @@ from lightning_envs.core.deadline import Deadline
 from lightning_envs.core.errors import LaunchError, LaunchTimeout
 from lightning_envs.core.job import Job
 from lightning_envs.core.launch import Launch
+from lightning_envs.launchers.base import Launcher
 from lightning_envs.launchers.detection import NO_LAUNCHER, Launchers
 from lightning_envs.launchers.registered import RegisteredEnvironments
 from lightning_envs.rendezvous.broadcast import Broadcasts
 from lightning_envs.rendezvous.early import EarlyRendezvous
 from lightning_envs.rendezvous.relay import Relay
 from lightning_envs.resilience.signals import Signals
+from lightning_envs.resilience.time_limit import TimeLimit
 from lightning_envs.runs import membership
 from lightning_envs.runs.handover import SharedValues
 from lightning_envs.runs.identity import RunIdentity
 from lightning_envs.schedulers.base import Scheduler
+from lightning_envs.schedulers.detection import Schedulers
 
 if TYPE_CHECKING:
     from lightning_envs.rendezvous.rendezvous import Rendezvous
     from lightning_envs.resilience.checkpoints import CheckpointDirectory
+    from lightning_envs.resilience.watchdog.pulse import Pulse
+    from lightning_envs.resilience.watchdog.watch import Watch
+    from lightning_envs.runs.history import Attempt
 
 T = TypeVar("T")
 _RUN_ID = "run id"
@@ -39,6 +46,7 @@ class Session:
     def __init__(self) -> None:
         self.plugins = plugins.Plugins()
         self.launchers = Launchers(self.plugins)
+        self.schedulers = Schedulers(self.plugins)
         self.registered = RegisteredEnvironments(self.plugins, self.launchers)
         self.identity = RunIdentity(self.launchers, self.job, self.scheduler)
         self.shared = SharedValues(self.launchers)
@@ -59,11 +67,24 @@ class Session:
         self.finished: list[CheckpointDirectory] = []
         # The fit that we guard.
         self.fit: Any = None
-        self._schedulers = [cls() for cls in plugins.own_classes("lightning_envs.schedulers", Scheduler).values()]
+        # By kind of fit: the folder of the last one, if that has ended with only additions to the script's checkpoints.
+        self.dispensable: dict[str, CheckpointDirectory] = {}
+        # Spent on saves that follow the script's.
+        self.seconds_following = 0.0
+        # The loop that calls `should_stop`.
+        self.loop: Any = None
+        # While the watchdog is on: the Trainer, if it is one's, what counts the progress, and the threads.
+        self.watched: Any = None
+        self.pulse: Pulse | None = None
+        self.watch: Watch | None = None
+        # On rank 0: this process in the run's history.
+        self.attempt: Attempt | None = None
+        self.time_limits: dict[Job, TimeLimit] = {}
         self._rendezvous: dict[Hashable, Rendezvous] = {}
         self._meeting = threading.RLock()
         self._early: EarlyRendezvous | None = None
         self._said: set[Hashable] = set()
+        self._variables_with_no_runtime: object = None
 
     def launch(self) -> Launch:
         if (joined := membership.recall()) is not None:
@@ -71,6 +92,18 @@ class Session:
         if roles.is_worker_of_a_server():
             return NO_LAUNCHER
         return self.launchers.detect(self.launchers.observed())
+
+    def has_no_runtime(self) -> bool:
+        """No launcher, hidden or not, and no scheduler. Every Trainer asks, so a yes holds until a variable changes."""
+        now = variables.snapshot()
+        if membership.recall() is None and now == self._variables_with_no_runtime:
+            return True
+        with contextlib.suppress(LaunchError):
+            if not self.launchers.hidden() and self.launch() is NO_LAUNCHER and self.scheduler().name is None:
+                if self.launchers.are_loaded() and not roles.is_worker_of_a_server():
+                    self._variables_with_no_runtime = now
+                return True
+        return False
 
     def requested_launch(self) -> Launch:
         """For a script that asks for one of our classes: that outweighs its hiding of a launcher."""
@@ -81,20 +114,22 @@ class Session:
         return launch
 
     def scheduler(self) -> Scheduler:
-        for scheduler in self._schedulers:
-            # One whose variables are broken is still the one.
-            with contextlib.suppress(LaunchError):
-                if scheduler.read(os.environ) is None:
-                    continue
-            return scheduler
-        return Scheduler()
+        return self.schedulers.detect(os.environ)
 
     def job(self) -> Job | None:
+        """Only rank 0 is sure of the attempt: thousands of ranks must not all ask the scheduler."""
         try:
-            return self.scheduler().read(os.environ)
+            job = self.scheduler().read(os.environ)
         except LaunchError as error:
             self.warn_once(f"This process is not taken for part of a job, and will not be requeued: {error}")
             return None
+        if job is None:
+            return None
+        rank, launcher = 0, Launcher()
+        with contextlib.suppress(LaunchError):
+            rank, launcher = (launch := self.launch()).rank, self.launchers.of(launch)
+        job = job if rank else self.identity.counted(job)
+        return replace(job, status_changed_by=launcher.command) if launcher._changes_status else job
 
     def known_run_id(self, launch: Launch) -> str | None:
         joined = membership.recall()
@@ -158,13 +193,17 @@ class Session:
 
     def _leads(self, launch: Launch) -> bool:
         """Rank 0 chooses the run id, so it need not wait for the others, who may not ask for it."""
-        if launch.rank != 0 or self.held(launch) or not self.launchers.of(launch)._lets_rank_zero_lead(launch):
+        launcher = self.launchers.of(launch)
+        if launch.rank != 0 or self.held(launch) or not launcher._lets_rank_zero_lead(launch):
             return False
         _check_can_meet(launch)
         # Not in the background: a script that goes on would import torch at the same time.
         importlib.import_module("lightning_envs.rendezvous.rendezvous")
         self._early = EarlyRendezvous(lambda deadline: self._hold(launch, deadline))
-        return not self._early.is_over_soon()
+        if self._early.is_over_soon():
+            return False
+        launcher._wait_until_script_may_go_on(launch)
+        return True
 
     def _hold(self, launch: Launch, deadline: Deadline) -> "Rendezvous":
         _check_can_meet(launch)

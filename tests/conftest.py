@@ -24,8 +24,13 @@ def forget_everything():
         dist.destroy_process_group()
     old = session.session()
     old.signals.disarm()
+    for each in filter(None, (old.watch, old.attempt)):
+        each.close()
     old.relay.drop()
     old.finished.clear()
+    old.dispensable.clear()
+    if old.loop is not None:
+        old.loop.guard.close()
     session._current = session.Session()
     # The installed packages are the same, and take a while to scan.
     session._current.plugins.entries = old.plugins.entries

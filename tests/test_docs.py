@@ -44,8 +44,16 @@ def test_the_examples_that_need_nothing_else(cluster):
     assert result.succeeded().stdout == "3 ranks summed 0..99 to 4950\n"
 
 
+def test_the_demo(cluster):
+    shown = cluster.run("$RUN", ROOT / "examples/demo.py").succeeded().output
+    assert re.search("Saved step .*Resuming .*The weights equal .*terminated.*finished", shown, re.DOTALL), shown
+    assert not re.search("srun|1 nodes", shown), shown
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("block", blocks("bash", [page for page in PAGES if page.stem != "requeue"]))
+@pytest.mark.parametrize(
+    "block", blocks("bash", [page for page in PAGES if page.stem not in ("requeue", "endings", "clusters")])
+)
 def test_shell_blocks(cluster, block):
     shutil.copy(ROOT / "examples/train.py", cluster.folder)
     if "bagua" in block:

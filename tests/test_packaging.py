@@ -65,6 +65,10 @@ def test_install_run_and_uninstall(tmp_path, sources, installer, source):
     assert (next(tmp_path.glob("venv/lib/*/site-packages")) / "lightning_envs/py.typed").exists()
     assert run(python.with_name("lightning-envs"), "--version").startswith("lightning-envs ")
     assert fault(ORDINARY["slurm-uneven"], Cluster(tmp_path, python)) is None
+    if installer == "pip":
+        assert "The weights equal the unbroken run's" in run(
+            python, shutil.copytree(ROOT / "examples", "e") + "/demo.py"
+        )
     call("uninstall", "lightning-envs")
     assert files() == before
     run(python, "-c", "import sys, pytorch_lightning as pl; pl.Trainer(); assert 'lightning_envs' not in sys.modules")

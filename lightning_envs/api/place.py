@@ -1,5 +1,6 @@
 """This process's place in its job."""
 
+from lightning_envs.api import guarding
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.launch import Launch
 from lightning_envs.runs import membership
@@ -14,6 +15,7 @@ def current() -> Launch:
     Raises:
         LaunchError: If a launcher is present but its variables are broken or incomplete.
     """
+    guarding.expect_a_warning()
     if membership.recall() is not None or not session().registered.entries():
         return session().launch()
     described = _describe()
@@ -26,6 +28,7 @@ def current() -> Launch:
 
 def launch_to_join() -> Launch:
     """The launch whose ranks can meet. An environment class alone does not tell enough for that."""
+    guarding.expect_a_warning()
     launch = session().detect_for_all(session().launch)
     if membership.recall() is None and session().registered.entries():
         described = _describe()

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lightning_envs.api import place
+from lightning_envs.api import guarding, place
 from lightning_envs.core import program
 from lightning_envs.core.deadline import Deadline
 from lightning_envs.core.errors import LaunchError
@@ -52,6 +52,7 @@ def init_process_group(
 
 def use_spawn() -> None:
     """Make `spawn` the start method of multiprocessing, and so of DataLoader workers."""
+    guarding.expect_a_warning()
     # Without allow_none, asking would itself fix the default.
     chosen = multiprocessing.get_start_method(allow_none=True)
     if chosen not in (None, "spawn"):

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from lightning_envs.api import place
+from lightning_envs.api import guarding, place
 from lightning_envs.core import roles, variables
 from lightning_envs.runs import membership
 from lightning_envs.session import session
@@ -14,6 +14,7 @@ def rank_and_world_size() -> tuple[int, int]:
 
     While a Trainer runs on one device, they are its own: (0, 1).
     """
+    guarding.expect_a_warning()
     pair = (0, 1) if membership.is_training_alone() else _from_process_group() or _from_launcher()
     session().handed_out.add(pair)
     return pair

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, TypeVar, cast
 
-from lightning_envs.api import place
+from lightning_envs.api import guarding, place
 from lightning_envs.core import values
 from lightning_envs.core.deadline import Deadline, timeout_seconds
 from lightning_envs.core.errors import LaunchError
@@ -60,6 +60,7 @@ def share(
 
 def run_id() -> str:
     """Return a short name, safe in a path, that is the same on all ranks and across restarts and requeues."""
+    guarding.expect_a_warning()
     return session().identity.named() or session().run_id(place.launch_to_join())
 
 

@@ -4,12 +4,13 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from lightning_envs.core import settings
 from lightning_envs.core.errors import LaunchError
 
 T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
 
 DEFAULT_SECONDS = 1800.0
 # torch counts a store's timeout in 32-bit milliseconds, which overflow after 24 days.
@@ -51,6 +52,22 @@ class Deadline:
         time.sleep(min(max(0.0005, self.elapsed / 20), longest, self.left))
 
 
+class Pending(Protocol[T_co]):
+    def wait(self, seconds: float) -> bool: ...
+
+    def result(self) -> T_co: ...
+
+
+def wait_attentively(wait: Callable[[float], object], seconds: float) -> bool:
+    """Python runs handlers on the main thread only, which sleeps on if another thread took the signal."""
+    limit = Deadline(seconds)
+    longest = 0.25 if threading.current_thread() is threading.main_thread() else LONGEST_SECONDS
+    while not wait(min(limit.left, longest)):
+        if limit.passed:
+            return False
+    return True
+
+
 class Background(Generic[T]):
     """Run a call that may block inside C, so that the caller keeps its deadline and still hears signals."""
 
@@ -69,13 +86,7 @@ class Background(Generic[T]):
 
     def wait(self, seconds: float) -> bool:
         """Tell whether the call ended within `seconds`."""
-        limit = Deadline(seconds)
-        # Python runs handlers on the main thread only, which sleeps on if another thread took the signal.
-        longest = 0.25 if threading.current_thread() is threading.main_thread() else seconds
-        while not self._done.wait(min(limit.left, longest)):
-            if limit.passed:
-                return False
-        return True
+        return wait_attentively(self._done.wait, seconds)
 
     def result(self) -> T:
         if self._error is not None:

@@ -8,9 +8,10 @@ from dataclasses import fields, is_dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from lightning_envs.core import program
+from lightning_envs.core import files, program
 
 _DEEPEST = 8
+_SUBSETS = ("Subset", "SubsetRandomSampler")
 _STAMP = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}|\btmp\w{8}\b|[0-9]([-_:.T ]?[0-9]){5,}")
 
 
@@ -40,6 +41,18 @@ def optimizers(built: Iterable[Any]) -> dict[str, object]:
                 is_scalar_tensor = getattr(value, "ndim", None) == 0
                 found.update(_flatten(f"{n}.{m}.{name}", float(value) if is_scalar_tensor else value, 0))
     return found
+
+
+def of_outputs(names: Iterable[object]) -> str:
+    return files.digest([re.sub(r"version_[0-9]+", "", without_stamps(str(name))) for name in names], length=8)
+
+
+def of_data(source: Any, datamodule: Any) -> str:
+    """What tells one fold of a data set from another: a loader's indices, or a data module's whole numbers."""
+    parts: list[Any] = [getattr(source, name, None) for name in ("dataset", "sampler")]
+    indices = [str(each.indices[:100]) for each in parts if type(each).__name__ in _SUBSETS]
+    settings = {name: value for name, value in getattr(datamodule, "__dict__", {}).items() if type(value) is int}
+    return files.digest(indices, settings, length=8)
 
 
 def without_stamps(path: str) -> str:

@@ -36,6 +36,10 @@ class Launch:
     identity: str = _detail("")
 
     # The rest is internal.
+    # The launcher that read this, where `launcher` has the name that an earlier release gave the same launch.
+    reader: str | None = _detail(None)
+    # A batch script or a terminal, in which any launcher may run.
+    is_script: bool = _detail(False)
     # Whether all nodes run the same number of processes.
     even: bool | None = _detail(None)
     # The launch's nodes in Slurm's notation, and this node's name among them.

@@ -1,4 +1,4 @@
-"""The package's logger."""
+"""The package's logger, and what is safe to show."""
 
 import logging
 
@@ -12,3 +12,8 @@ if not log.hasHandlers():
     _handler.setFormatter(logging.Formatter("lightning_envs: %(message)s"))
     log.addHandler(_handler)
     log.propagate = False
+
+
+def printable(text: str) -> str:
+    """Control characters would act on the terminal."""
+    return "".join(character if character.isprintable() else "?" for character in text)

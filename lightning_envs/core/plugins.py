@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 LAUNCHERS = "lightning_envs.launchers"
 ENVIRONMENTS = "lightning_envs.environments"
+SCHEDULERS = "lightning_envs.schedulers"
 
 
 class Plugins:
@@ -27,7 +28,7 @@ class Plugins:
         found = metadata.entry_points()
         return {
             group: sorted(found.select(group=group), key=lambda entry: (entry.name, entry.value))
-            for group in (LAUNCHERS, ENVIRONMENTS)
+            for group in (LAUNCHERS, ENVIRONMENTS, SCHEDULERS)
         }
 
     def load(self, entry: metadata.EntryPoint, base_name: str, make: Callable[[Any], Any] = lambda cls: cls) -> Any:

@@ -4,6 +4,7 @@ import dis
 import re
 import sys
 import threading
+from pathlib import Path
 from types import FrameType
 
 from lightning_envs.core import files
@@ -34,6 +35,14 @@ def command_line() -> list[str]:
     while words and words[0].startswith("-") and words[0] not in ("-c", "-m", "-"):
         words = words[2 if words[0] in ("-W", "-X") else 1 :]
     return [word for word in words if not word.startswith(("--local_rank=", "--local-rank="))]
+
+
+def script_digest() -> str:
+    """Empty if the program is no file."""
+    try:
+        return files.digest(Path(getattr(sys.modules["__main__"], "__file__", "")).read_bytes().hex())
+    except OSError:
+        return ""
 
 
 def discreet(word: str) -> str:

@@ -1,6 +1,7 @@
 """Parse environment variables as people really set them. A blank value means unset."""
 
 import ipaddress
+import os
 import re
 from collections.abc import Mapping
 
@@ -15,6 +16,11 @@ _HOST_NAME = re.compile(r"(?=.{1,254}$)\w[\w-]{0,62}(\.[\w-]{1,63})*\.?", re.ASC
 
 def text(environ: Environ, name: str) -> str | None:
     return environ.get(name, "").strip() or None
+
+
+def snapshot() -> object:
+    """To tell later whether any variable has changed. Decoding them all would take far longer."""
+    return dict(getattr(os.environ, "_data", os.environ))
 
 
 def invalid(environ: Environ, name: str, allowed: str) -> LaunchError:
@@ -63,16 +69,16 @@ def is_host(value: str) -> bool:
     return bool(re.fullmatch(r"[\w:.%-]+", value, re.ASCII))
 
 
-def main_address(environ: Environ) -> str | None:
-    value = text(environ, "MASTER_ADDR")
+def main_address(environ: Environ, name: str = "MASTER_ADDR") -> str | None:
+    value = text(environ, name)
     if value is None:
         return None
     if value.startswith("[") and value.endswith("]") and ":" in value:
         value = value[1:-1]
     if not is_host(value):
-        raise invalid(environ, "MASTER_ADDR", "one host name or IP address, without a port")
+        raise invalid(environ, name, "one host name or IP address, without a port")
     return value
 
 
-def main_port(environ: Environ) -> int | None:
-    return integer(environ, "MASTER_PORT", 1, 65535)
+def main_port(environ: Environ, name: str = "MASTER_PORT") -> int | None:
+    return integer(environ, name, 1, 65535)

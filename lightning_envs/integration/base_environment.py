@@ -49,7 +49,7 @@ class LaunchEnvironment(ClusterEnvironment):
 
     @property
     def main_port(self) -> int:
-        return self._task().main_port or self._meet().client.store.port
+        return self._task().main_port or self._meet().client.place.port
 
     def world_size(self) -> int:
         return self._place().world_size
@@ -83,8 +83,9 @@ class LaunchEnvironment(ClusterEnvironment):
         plan = shape.decide(task, session().launchers.of(task), request)
         unplanned = plan.siblings != self._siblings and plan.siblings > 1
         if task.world_size > 1 and (plan.num_nodes != num_nodes or unplanned):
+            nodes = f"{plan.num_nodes} node{'s' * (plan.num_nodes != 1)}"
             raise LaunchError(
-                f"The launcher started {task.world_size} processes on {plan.num_nodes} nodes, but the strategy has "
+                f"The launcher started {task.world_size} processes on {nodes}, but the strategy has "
                 f"devices={num_devices} and num_nodes={num_nodes}.\n"
                 f"Pass devices={task.local_world_size} and num_nodes={plan.num_nodes}, or unset LIGHTNING_ENVS=off."
             )

@@ -1,11 +1,13 @@
-"""The places at which a running fit may stop: before a training batch, and within a validation."""
+"""The places at which a running fit may stop or save: around a training batch, and within a validation."""
 
 from collections.abc import Callable
 from typing import Any
 
 from lightning_envs.integration.compat import loops
 from lightning_envs.integration.fit import Fit
+from lightning_envs.integration.pace import Pace
 from lightning_envs.resilience.checkpoints import STEP, VALIDATION
+from lightning_envs.resilience.save_timer import SaveTimer
 
 # Boundaries are numbered by training batch, with room between two for a validation's loaders and their batches.
 _A_LOADER = 2**40
@@ -25,14 +27,31 @@ class Boundaries:
         self._validation_batches = 0
         self.is_validating = False
         self.stopped_at_the_end = False
-        fit.guard.watch(str(fit.choice.number))
+        fit.guard.watch(name := str(fit.choice.number))
+        self._timer = SaveTimer(fit.save_every, fit.guard.rendezvous, name) if fit.save_every else None
+        self._pace = Pace(fit.trainer, fit.guard)
+        assert fit.saver is not None
+        self._saver = fit.saver
 
     def before_batch(self, *, may_stop: bool) -> None:
-        self._batch += _A_BATCH
-        # Between optimizer steps, the gradients gathered so far would have to be saved too.
-        is_whole = may_stop and not loops.is_accumulating(self._trainer) and self._would_notice_another_order()
-        if is_whole and self._fit.guard.stops_at(self._batch):
-            self._fit.stop(STEP)
+        recording = self._fit.recording
+        recording.is_at_first_batch, self._batch = not self._batch, self._batch + _A_BATCH
+        self._pace.note_batch()
+        if not may_stop:
+            return
+        # Between optimizer steps, the gradients gathered so far would have to be saved too. And a stop waits for one
+        # more step if that lets the resume check the order.
+        if not loops.is_accumulating(self._trainer) and recording.would_notice_another_order:
+            if self._fit.guard.stops_at(self._batch):
+                self._fit.stop(STEP)
+            if self._timer is not None and self._timer.is_due(self._batch):
+                self._saver.save_and_go_on(STEP)
+                self._timer.restart()
+        self._follow(STEP, again=not recording.would_notice_another_order)
+
+    def after_batch(self) -> None:
+        """A resume from here goes on with what follows a batch, such as a validation."""
+        self._follow(VALIDATION)
 
     def run_validation(self, run: Callable[[], Any]) -> Any:
         recording = self._fit.recording
@@ -67,11 +86,14 @@ class Boundaries:
 
     def at_the_end(self) -> None:
         self.stopped_at_the_end = self._fit.guard.stops_at(self._batch + _A_BATCH)
-        self._fit.guard.close()
+        self.close()
 
-    def _would_notice_another_order(self) -> bool:
-        """Before a sampler's first index there is nothing to compare with, so such a stop waits for one more step."""
-        trainer, data = self._trainer, self._fit.recording.data
-        if data is None or self._batch == _A_BATCH or loops.batches_done(trainer):
-            return True
-        return data.is_checked or bool(trainer.num_training_batches <= trainer.accumulate_grad_batches)
+    def close(self) -> None:
+        self._fit.guard.close()
+        if self._timer is not None:
+            self._timer.close()
+
+    def _follow(self, stage: str, *, again: bool = False) -> None:
+        has_all_state = self._fit.recording.keeps_gradients or not loops.is_accumulating(self._trainer)
+        if self._saver.base is not None and has_all_state:
+            self._saver.follow(stage, again=again)

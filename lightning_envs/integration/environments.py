@@ -118,6 +118,17 @@ class PresetEnvironment(LaunchEnvironment):
     _launcher = "preset"
 
 
+class _JsrunEnvironment(LaunchEnvironment):
+    """Lightning, which would have chosen an `LSFEnvironment`, takes it for one."""
+
+    _launcher = "lsf"
+
+
+def of_launcher(name: str | None) -> type[LaunchEnvironment]:
+    own = (cls for cls in LaunchEnvironment.__subclasses__() if cls.__module__ in ("lightning_envs", __name__))
+    return next((cls for cls in own if cls._launcher == name), LaunchEnvironment)
+
+
 def _requeue_signal(given: object) -> signal.Signals | None:
     if given is None:
         return getattr(signal, "SIGUSR1", None)
@@ -142,6 +153,7 @@ def register() -> None:
             stock.ClusterEnvironment.register(LaunchEnvironment)
             # Registered, not inherited: the stock constructor refuses launches that we accept.
             stock.SLURMEnvironment.register(SlurmNodelistEnvironment)
+            stock.LSFEnvironment.register(_JsrunEnvironment)
             stock.TorchElasticEnvironment.register(TorchElasticAnchorEnvironment)
 
 

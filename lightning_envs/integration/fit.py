@@ -10,15 +10,17 @@ from typing import Any, NoReturn
 
 import torch
 
-from lightning_envs.core import program, roles
+from lightning_envs.api import watching
+from lightning_envs.core import program, roles, settings
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.log import log
-from lightning_envs.integration import saving
+from lightning_envs.integration import bases
 from lightning_envs.integration.choosing import Choice
 from lightning_envs.integration.compat import callbacks, checkpoints, loggers, loops
 from lightning_envs.integration.resume.recording import Recording
 from lightning_envs.integration.resume.resumption import Resumption, resumption_of
-from lightning_envs.resilience import torch_internals
+from lightning_envs.integration.saving import SaveFailed, Saver
+from lightning_envs.resilience import leaving, torch_internals
 from lightning_envs.resilience.checkpoints import FINISHED, CheckpointDirectory, Save
 from lightning_envs.resilience.guard import Guard
 from lightning_envs.runs import progress
@@ -40,7 +42,10 @@ class Fit:
         self.setting_up = contextlib.ExitStack()
         self.first_step = 0
         self._run_id = run_id
-        self._directory: CheckpointDirectory | None = None
+        # Made once it is decided where this fit starts from.
+        self.saver: Saver | None = None
+        self.save_every: float | None = None
+        self._saves_its_end = False
         self._load: Load | None = None
         self._given_path: object = None
         self._has_checkpoint = self._has_resumed = self._has_loaded_given = False
@@ -48,16 +53,22 @@ class Fit:
     def before_setup(self) -> None:
         """Loggers start, and data may be split, before the hyperparameters are final and a checkpoint is chosen."""
         trainer = self.trainer
-        save = _unpacked(
-            self._rank_zeros("the search for an earlier start", lambda: _packed(self.choice.earlier_start()))
+        # A script may skip the fits that it has finished, and this one would then be taken for the last.
+        if (last := session().dispensable.pop(self.choice.kind, None)) is not None:
+            last.remove()
+        packed, self.save_every, self._saves_its_end = self._rank_zeros(
+            "the search for an earlier start",
+            lambda: [_packed(self.choice.earlier_start()), settings.save_every(), self._will_be_started_again()],
         )
+        save = _unpacked(packed)
         state = save.part(f"rank-{trainer.global_rank}", torch.device("cpu")) if save else None
         self.recording.start(state["start"] if state else {})
-        if save or self.guard.job.attempt:
+        if save or self.guard.job.attempt or self.guard.job.restarts:
             callbacks.allow_saved_config(trainer)
         if save:
             tables = save.part("tables") if trainer.is_global_zero else None
-            final = loggers.go_on(trainer, save.record["loggers"], tables or [None] * len(trainer.loggers))
+            tables, is_finished = tables or [None] * len(trainer.loggers), save.record["stage"] == FINISHED
+            final = loggers.go_on(trainer, save.record["loggers"], tables, keeps_later_rows=is_finished)
             self.setting_up.enter_context(loggers.muted(final, "log_hyperparams"))
 
     def restore_modules(self, given: Any, options: dict[str, Any], load: Load) -> None:
@@ -84,7 +95,7 @@ class Fit:
             self.decide()
 
     def decide(self) -> None:
-        if self._directory is not None:
+        if self.saver is not None:
             return
 
         def decide() -> list[Any]:
@@ -96,13 +107,17 @@ class Fit:
         self.choice.number, folder, self._has_checkpoint, chosen = self._rank_zeros(
             "the choice of a checkpoint", decide
         )
-        self._directory, save = CheckpointDirectory(folder), _unpacked(chosen)
+        self.saver = Saver(self.trainer, self.guard, self.recording, self.choice, CheckpointDirectory(folder))
+        save = _unpacked(chosen)
+        self.saver.latest = self.choice.resumed
         if (load := self._load) is None:
             return
         if save is not None:
             self._has_resumed = True
+            watching.note_save(save.record["global_step"], save.path)
             self.resumption = resumption_of(self.trainer, self.guard, self.recording, save)
-            self.resumption.restore_modules(lambda: load(save.path))
+            with bases.loading(self.trainer, save):
+                self.resumption.restore_modules(lambda: load(save.path))
         elif not self._has_loaded_given:
             load(None)
 
@@ -111,21 +126,28 @@ class Fit:
         self.guard.close()
         try:
             path = self._save(stage)
-        except saving.SaveFailed as failure:
+        except SaveFailed as failure:
             if signal.SIGTERM not in self.guard.signals_of_all("the failed save"):
                 raise LaunchError(
                     f"{failure}, so the job is not requeued.\nMake room there, and submit again."
                 ) from None
             log.error("Got SIGTERM. %s.", failure)
+            watching.end()
+            watching.note_end("terminated")
+            leaving.sit_out_the_grace(self.guard)
             raise loops.sigterm_exit(self.trainer) from None
         for logger in self.trainer.loggers:
             logger.finalize("finished")
         session().finished.clear()
-        self.guard.leave(
+        session().dispensable.clear()
+        watching.end()
+        leaving.leave(
+            self.guard,
             f"Saved step {self.trainer.global_step} to {path}",
-            f"To resume in a new job, set LIGHTNING_ENVS_RUN_ID={self._run_id}, or pass that file as ckpt_path.",
+            self._how_to_resume(),
             lambda status: loops.sigterm_exit(self.trainer, status),
             self._note_stop() if self.trainer.is_global_zero else None,
+            watching.note_end,
         )
 
     def finish(self, *, was_signalled: bool) -> None:
@@ -133,17 +155,21 @@ class Fit:
         # A search goes on with its next trial, and never returns to one that was interrupted.
         if self.trainer.is_global_zero and (self._has_resumed or self._got_further() or roles.is_in_a_trial()):
             progress.note_progress(session().identity.notes(self.guard.job))
-        if not (was_signalled or self._has_checkpoint):
+        assert self.saver is not None
+        is_saved = was_signalled or self._has_checkpoint or self._saves_its_end
+        if is_saved or self.saver.base is not None:
+            self.guard.wait_for_all("the end of the fit")
+        if not is_saved:
+            if self.saver.base is not None:
+                self.saver.follow(FINISHED)
             return
-        # The script's hooks may keep a rank for long, and our timeout bounds only our own waits.
-        self.trainer.strategy.barrier()
         signals, numbers = self.guard.signals, self.guard.signals_of_all("the end of training")
         if signal.SIGTERM in numbers or numbers & signals.held_back.keys():
             signals.received.update(numbers)
             self.stop(FINISHED)
         try:
             self._save(FINISHED)
-        except saving.SaveFailed as failure:
+        except SaveFailed as failure:
             if self.trainer.is_global_zero:
                 log.warning("%s. The fit is finished, but a requeue would repeat its end.", failure)
 
@@ -154,12 +180,28 @@ class Fit:
             self.recording.data.detach()
 
     def retire_at_exit(self) -> None:
+        if not self.trainer.is_global_zero or self.saver is None:
+            return
+        if not self._has_checkpoint and self.saver.latest is not None and "base" in self.saver.latest:
+            self.saver.directory.unlink_base(self.saver.latest)
+            session().dispensable[self.choice.kind] = self.saver.directory
         # An id that the user chose is meant to be resumed by later jobs.
-        is_unnamed = session().identity.named() is None
-        if self.trainer.is_global_zero and self._directory and self._has_checkpoint and is_unnamed:
-            session().finished.append(self._directory)
-            atexit.unregister(_retire)
-            atexit.register(_retire, program.outermost_frame(), os.getpid())
+        elif self._has_checkpoint and session().identity.named() is None:
+            session().finished.append(self.saver.directory)
+        else:
+            return
+        atexit.unregister(_retire)
+        atexit.register(_retire, program.outermost_frame(), os.getpid())
+
+    def _how_to_resume(self) -> str:
+        setting, submission = f"{settings.RUN_ID}={self._run_id}", self.guard.scheduler._submission
+        example = f" (`{submission.format(setting)}`)" if submission else ""
+        return f"To resume in a new job, set {setting}{example}, or pass that file as ckpt_path."
+
+    def _will_be_started_again(self) -> bool:
+        """By a later stage's requeue, or as the next link of a chain."""
+        is_link = self.guard.job.array is not None and session().identity.named() is not None
+        return is_link or not settings.requeues() or settings.save_every() is not None
 
     def _rank_zeros(self, topic: str, find: Callable[[], Any]) -> Any:
         return self.guard.by_rank_zero(topic, None, lambda _: find())
@@ -177,12 +219,9 @@ class Fit:
         return progress.note_stop(notes, self.first_step, self.choice.description)
 
     def _save(self, stage: str) -> str:
-        assert self._directory is not None
-        fields = {"stage": stage, **self.choice.fields()}
-        path = saving.save(self.trainer, self.guard, self.recording, self._directory, fields)
+        assert self.saver is not None
+        path = self.saver.save(stage)
         self._has_checkpoint = True
-        if self.trainer.is_global_zero:
-            self.choice.note_save()
         return path
 
 
@@ -213,3 +252,6 @@ def _retire(frame: FrameType, pid: int) -> None:
         for directory in session().finished:
             with contextlib.suppress(OSError):
                 directory.amend(**{"retired" if program.has_returned(frame) else "exited": True})
+        for directory in session().dispensable.values():
+            with contextlib.suppress(OSError):
+                directory.remove() if program.has_returned(frame) else directory.amend(exited=True)

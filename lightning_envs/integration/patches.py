@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
+from lightning_envs.api import guarding
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.integration import shape
-from lightning_envs.integration.compat import launching, patching
+from lightning_envs.integration.compat import launching, loggers, patching
 from lightning_envs.integration.compat.connector import Connector
 from lightning_envs.launchers.detection import NO_LAUNCHER
 from lightning_envs.runs import membership
@@ -43,6 +44,9 @@ def attach(package: str) -> None:
     except patching.UnknownLightning as error:
         warn_of_unknown_lightning(error)
         return
+    if package != fabric:
+        loggers.note_who_begins_runs(package)
+    guarding.expect_a_warning()
     if package == fabric and session().launchers.are_loaded():
         _set_early_rank(package)
     elif package == fabric:
@@ -53,7 +57,7 @@ def _set_early_rank(package: str) -> None:
     # A broken launch is reported when a Trainer is built.
     with contextlib.suppress(LaunchError):
         launch = session().launch()
-        if launch is not NO_LAUNCHER and session().launchers.of(launch)._corrects_early_rank:
+        if launch is not NO_LAUNCHER:
             launching.set_early_rank(package, launch.rank)
 
 
@@ -87,12 +91,9 @@ def _choose_devices(original: Callable[[Any], None], connector: Any) -> None:
 
 def _is_nothing_to_do(connector: Connector) -> bool:
     """On a laptop, the rest of the package is never imported."""
-    if connector.environment is not None or session().registered.entries() or session().launchers.hidden():
+    if connector.environment is not None or session().registered.entries():
         return False
-    try:
-        return session().launch() is NO_LAUNCHER
-    except LaunchError:
-        return False
+    return session().has_no_runtime() and not guarding.is_asked_for()
 
 
 def _finish_strategy(original: Callable[[Any], None], connector: Any) -> None:
@@ -115,12 +116,13 @@ def _set_up_environment(original: Callable[[Any], None], strategy: Any) -> None:
     if arrangement is None or not is_parallel or arrangement.request.strategy is shape.Strategy.SINGLE:
         original(strategy)
     else:
-        from lightning_envs.integration import joining
+        from lightning_envs.integration import joining, watching
 
         with session().telling_the_others(arrangement.environment._task()):
             joining.correct_shape(strategy, arrangement)
             original(strategy)
             joining.agree_on_group(strategy, arrangement)
+            watching.ranks_have_met(strategy, arrangement.environment._meet())
     _check_shards(strategy)
 
 
@@ -133,6 +135,10 @@ def _run_trainer(original: Callable[..., Any], trainer: Any, *args: Any, **kwarg
         stack.enter_context(membership.training_alone(not hasattr(trainer.strategy, "cluster_environment")))
         session().running.append(trainer)
         stack.callback(session().running.remove, trainer)
+        if arrangement is not None:
+            from lightning_envs.integration import watching
+
+            stack.enter_context(watching.running(trainer, arrangement))
         return original(trainer, *args, **kwargs)
 
 

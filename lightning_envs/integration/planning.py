@@ -7,7 +7,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_envs.core import plugins, processes, roles
+from lightning_envs.api import guarding
+from lightning_envs.core import plugins, processes, roles, variables
 from lightning_envs.core.deadline import DEFAULT_SECONDS, timeout_seconds
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.launch import Launch
@@ -49,11 +50,14 @@ def arrange(connector: Connector) -> Arrangement | None:
             session().warn_once(f"This Trainer runs alone on one device, as it asked to. The launch is broken: {error}")
             return None
     launch = session().detect_for_all(session().launch if passed is None else session().requested_launch)
-    if launch.left_to_lightning and (passed is None or launch.launcher is not None):
+    wants_ours = passed is not None or (launch.launcher is None and _is_guarded_alone(connector))
+    if launch.left_to_lightning and not (wants_ours and launch.launcher is None):
         if passed is not None:
             connector.environment = None
         elif launch.launcher is None:
             _mention_hidden_launchers()
+        return None
+    if passed is None and _spawns_one_child_as_in_stock(connector, launch):
         return None
     environment = passed or _class_for(launch.launcher)()
     is_foreign = not isinstance(environment, LaunchEnvironment)
@@ -64,6 +68,29 @@ def arrange(connector: Connector) -> Arrangement | None:
         connector.environment = environment
         return None
     return arrangement
+
+
+def _is_guarded_alone(connector: Connector) -> bool:
+    """Tell whether a process that no launcher of ours started is still to be saved and resumed."""
+    if session().launchers.hidden():
+        return False
+    if guarding.is_asked_for():
+        return True
+    if roles.is_worker_of_a_server() or session().job() is None:
+        return False
+    # Lightning's recipe needs no NODE_RANK on the first node, and mpi4py knows launchers that we do not.
+    is_by_hand = connector.num_nodes is not None and variables.text(os.environ, "MASTER_ADDR")
+    return not is_by_hand and variables.text(os.environ, "LOCAL_RANK") is None and not connector.stock_finds_mpi()
+
+
+def _spawns_one_child_as_in_stock(connector: Connector, launch: Launch) -> bool:
+    """Every spawned child takes its task's rank, which is right only where there is one."""
+    return (
+        connector.strategy is shape.Strategy.SPAWN
+        and connector.num_nodes == launch.world_size
+        and (connector.devices or connector.accelerator.auto_device_count()) == 1
+        and connector.stock_would_follow(_class_for(launch.launcher))
+    )
 
 
 def _asks_for_one_device(connector: Connector) -> bool:
@@ -79,8 +106,7 @@ def _class_for(launcher: str | None) -> Any:
             return cls
     # There is no metadata if the package is only on PYTHONPATH.
     environments.register()
-    own = (getattr(environments, name) for name in environments.__all__)
-    return next((cls for cls in own if cls._launcher == launcher and not is_outside), LaunchEnvironment)
+    return LaunchEnvironment if is_outside else environments.of_launcher(launcher)
 
 
 def check_gpus(launch: Launch, request: shape.Request) -> None:
@@ -119,7 +145,7 @@ def _arrange(connector: Connector, environment: LaunchEnvironment) -> Arrangemen
         return None
     if plan.alone:
         _explain_alone(launch, request)
-    elif plan.devices is None or (launch.node_rank is None and launch.may_start_siblings):
+    elif plan.devices is None or (launch.may_start_siblings and None in (launch.node_rank, launch.num_nodes)):
         launch = environment._meet().launch
         plan = shape.decide(launch, launcher, request)
     environment._siblings = plan.siblings

@@ -1,67 +1,263 @@
-"""One save of a fit, by all ranks together."""
+"""The saves of one fit, by all ranks together: at a stop, by the clock, and after the script's own."""
 
+import contextlib
+import copy
 import pickle
 import secrets
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
+from lightning_envs.api import watching
 from lightning_envs.core.log import log
+from lightning_envs.integration import bases
+from lightning_envs.integration.bases import Base
+from lightning_envs.integration.choosing import Choice
 from lightning_envs.integration.compat import approximate, checkpoints, loggers
 from lightning_envs.integration.resume.recording import Recording
-from lightning_envs.resilience.checkpoints import FINISHED, CheckpointDirectory
+from lightning_envs.integration.writing import Writing
+from lightning_envs.resilience.checkpoints import FINISHED, CheckpointDirectory, Save
 from lightning_envs.resilience.guard import Guard
+from lightning_envs.resilience.snapshot import Snapshot
+from lightning_envs.runs import progress
+from lightning_envs.session import session
+
+# No one has asked for the saves that follow the script's. They get so many seconds, a share of the process's time, and
+# a share of what the script's saves take.
+_FREE_SECONDS = 10.0
+_FREE_SHARE = 0.01
+_SHARE_OF_THE_SCRIPTS = 0.5
+_START = time.monotonic()
 
 
 class SaveFailed(Exception):
     """Raised on all ranks. The save before is still whole."""
 
 
-def save(
-    trainer: Any, guard: Guard, recording: Recording, directory: CheckpointDirectory, fields: dict[str, Any]
-) -> str:
-    """Return the checkpoint's path. `fields` go into its record, and include the stage."""
-    name = guard.by_rank_zero("the save", None, lambda _: f"step-{trainer.global_step}-{secrets.token_hex(4)}")
-    state, failure = recording.state(is_finished=fields["stage"] == FINISHED), None
-    for write in (
-        lambda: _write_own_state(trainer, directory, name, state, fields["stage"]),
-        lambda: checkpoints.save(trainer, directory.checkpoint_path(name)),
-        lambda: [logger.save() for logger in trainer.loggers],
-    ):
-        # The later ones hold collectives, so this rank must not leave them out.
+class Saver:
+    def __init__(
+        self, trainer: Any, guard: Guard, recording: Recording, choice: Choice, directory: CheckpointDirectory
+    ) -> None:
+        self._trainer = trainer
+        self._guard = guard
+        self._recording = recording
+        self._choice = choice
+        self.directory = directory
+        # On rank 0: the record of the last save that is known to be whole.
+        self.latest: dict[str, Any] | None = None
+        # The script's checkpoint that no save has followed yet.
+        self.base: Base | None = None
+        self._has_failed = self._had_time = self._is_known_save = self._has_saved_by_the_clock = False
+        # On rank 0: a periodic save that is being written. It alone changes `latest` until it has ended.
+        self._in_flight: Writing | None = None
+
+    def save(self, stage: str) -> str:
+        """The last save of this process. Return the checkpoint's path."""
+        self._wait_for_save_on_all_ranks()
+        return self._save(stage, None, goes_on=False)
+
+    def save_and_go_on(self, stage: str) -> None:
+        # The script's hooks may keep a rank for long, and our timeout bounds only our own waits.
+        self._trainer.strategy.barrier()
+        self._wait_for_save_on_all_ranks()
+        # A signal may have come during that wait, and the stop must not have to wait for a further save.
+        if self._guard.signals_of_all("the periodic save"):
+            return
+        with self._surviving():
+            self._save(stage, None, goes_on=True)
+        self._has_saved_by_the_clock = True
+
+    def wait_for_save(self) -> None:
+        if self._in_flight is not None:
+            self._in_flight.wait_for_save()
+            self._in_flight = None
+
+    def close(self) -> None:
+        if self._in_flight is not None:
+            self._in_flight.wait_for_last_save()
+
+    def _wait_for_save_on_all_ranks(self) -> None:
+        if self._has_saved_by_the_clock:
+            self.wait_for_save()
+            self._guard.wait_for_all("the end of the save before")
+
+    @contextlib.contextmanager
+    def watching_the_script(self) -> Iterator[None]:
+        """Surround the save of a ModelCheckpoint."""
+        self.wait_for_save()
+        start, spent = time.monotonic(), session().seconds_following
+        with self._knowing_the_save(), checkpoints.around_writes(self._trainer, self._protect_base, self._note_scripts):
+            yield
+        own = session().seconds_following - spent
+        session().seconds_following -= _SHARE_OF_THE_SCRIPTS * (time.monotonic() - start - own)
+
+    def note_any_save(self) -> None:
+        if not self._is_known_save:
+            self.wait_for_save()
+            self._note_outdated()
+
+    def _note_outdated(self) -> None:
+        """The script has saved, and we add nothing. A `ckpt_path` of its own may now be far ahead of our save."""
+        if self.latest is not None and "base" in self.latest and not self.latest.get("outdated"):
+            self.latest["outdated"] = True
+            with contextlib.suppress(OSError):
+                self.directory.amend(outdated=True)
+
+    @contextlib.contextmanager
+    def _knowing_the_save(self) -> Iterator[None]:
+        self._is_known_save = True
         try:
-            write()
-        except (OSError, RuntimeError) as error:
-            failure = failure or f"rank {trainer.global_rank}: {error}"
+            yield
+        finally:
+            self._is_known_save = False
 
-    def commit(failures: list[str | None]) -> str | None:
+    def _protect_base(self, path: str) -> None:
+        if self.latest is not None:
+            bases.protect(Save(self.directory, self.latest), path)
+
+    def _note_scripts(self, checkpoint: dict[str, Any], path: str) -> None:
+        """Of two at one step the first is kept, since `last.ckpt` comes second and will be overwritten."""
+        if self.base is None or self.base.global_step != self._trainer.global_step:
+            with self._spending():
+                self.base = bases.describe(self._trainer, checkpoint if self._has_time() else {}, path)
+
+    def follow(self, stage: str, *, again: bool = False) -> None:
+        """Add to the script's checkpoint. With `again`, the next boundary is to do so once more."""
+        base, self.base = self.base, self.base if again else None
+        assert base is not None
+        self.wait_for_save()
+        # Only its own strategy could save what has changed in a sharded model.
+        if checkpoints.is_sharded(self._trainer) and base.global_step != self._trainer.global_step:
+            self._note_outdated()
+            return
+        has_time = self._had_time or not self._trainer.is_global_zero
+        if self._trainer.strategy.reduce_boolean_decision(has_time, all=True):
+            with self._spending(), self._surviving():
+                self._save(stage, base, goes_on=True)
+        else:
+            self._note_outdated()
+
+    def _has_time(self) -> bool:
+        self._had_time = session().seconds_following < _FREE_SECONDS + _FREE_SHARE * (time.monotonic() - _START)
+        return self._had_time
+
+    @contextlib.contextmanager
+    def _spending(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        session().seconds_following += time.monotonic() - start
+
+    @contextlib.contextmanager
+    def _surviving(self) -> Iterator[None]:
         try:
-            if (first := next(filter(None, failures), None)) is None:
-                _commit(trainer, directory, name, fields)
-                return None
-        except OSError as error:
-            first = str(error)
-        directory.discard(name)
-        return first
+            yield
+        except SaveFailed as failure:
+            if self._trainer.is_global_zero and not self._has_failed:
+                log.warning("%s. Training goes on, but a restart would go back to an earlier save.", failure)
+            self._has_failed = True
+            self._note_outdated()
 
-    if (failure := guard.by_rank_zero("the commit of the save", failure, commit)) is not None:
-        raise SaveFailed(f"Step {trainer.global_step} could not be saved in {directory.folder} ({failure})")
-    return directory.checkpoint_path(name)
+    def _save(self, stage: str, base: Base | None, *, goes_on: bool) -> str:
+        with watching.saving(), self._knowing_the_save():
+            return self._write_and_commit(stage, base, goes_on=goes_on)
 
+    def _write_and_commit(self, stage: str, base: Base | None, *, goes_on: bool) -> str:
+        trainer, guard, directory, step = self._trainer, self._guard, self.directory, self._trainer.global_step
+        name = guard.by_rank_zero("the save", None, lambda _: f"step-{step}-{secrets.token_hex(4)}")
+        unwritten: list[Any] = []
+        failure = None
+        for write in (
+            lambda: self._write_own_state(name, stage),
+            lambda: self._write_checkpoint(name, base, unwritten if goes_on and trainer.is_global_zero else None),
+            lambda: [logger.save() for logger in trainer.loggers],
+        ):
+            # The later ones hold collectives, so this rank must not leave them out.
+            try:
+                write()
+            except Exception as error:
+                failure = failure or f"rank {trainer.global_rank}: {error}"
 
-def _write_own_state(
-    trainer: Any, directory: CheckpointDirectory, name: str, state: dict[str, Any], stage: str
-) -> None:
-    if state["data"] is None and stage != FINISHED and (data := approximate.data_state(trainer)) is not None:
-        directory.save_part(name, f"data-{trainer.global_rank}", data)
-    try:
-        directory.save_part(name, f"rank-{trainer.global_rank}", state)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        log.warning("The resume will not be exact, since a batch or a loader's state cannot be saved: %s", error)
+        def failed(cause: object) -> SaveFailed:
+            return SaveFailed(f"Step {step} could not be saved in {directory.folder} ({cause})")
 
+        def write_later(publish: Callable[[], None]) -> None:
+            with self._surviving():
+                try:
+                    directory.save_checkpoint(name, unwritten.pop().write)
+                    publish()
+                except Exception as error:
+                    directory.discard(name)
+                    # torch's writer fails once more as it closes, and that error does not name the cause.
+                    raise failed(error.__context__ if isinstance(error.__context__, OSError) else error) from None
 
-def _commit(trainer: Any, directory: CheckpointDirectory, name: str, fields: dict[str, Any]) -> None:
-    if any(tables := loggers.tables(trainer)):
-        directory.save_part(name, "tables", tables)
-    place = {"save": name, "global_step": trainer.global_step, "world_size": trainer.world_size, "retired": False}
-    directory.commit(
-        {**place, "loggers": loggers.identities(trainer), "loop": approximate.loop_state(trainer), **fields}
-    )
+        def commit(failures: list[str | None]) -> str | None:
+            try:
+                if (first := next(filter(None, failures), None)) is None:
+                    publish = self._prepare_commit(name, stage, base, goes_on=goes_on)
+                    if unwritten:
+                        self._in_flight = Writing(directory.folder, lambda: write_later(publish))
+                    else:
+                        publish()
+                    return None
+            except OSError as error:
+                first = str(error)
+            directory.discard(name)
+            return first
+
+        if (failure := guard.by_rank_zero("the commit of the save", failure, commit)) is not None:
+            raise failed(failure)
+        return directory.checkpoint_path(name)
+
+    def _write_checkpoint(self, name: str, base: Base | None, unwritten: list[Any] | None) -> None:
+        """Given a list, the checkpoint may be added to that instead."""
+        path = self.directory.checkpoint_path(name)
+
+        def write_now(state: dict[str, Any]) -> None:
+            self.directory.save_checkpoint(name, lambda file: torch.save(state, file))
+
+        # The script's hooks may draw, and would not have run in stock Lightning.
+        with self._recording.keeping_random_states():
+            if base is not None:
+                bases.write(self._trainer, base, self.directory, name)
+            elif unwritten is None:
+                # Lightning would first build the whole file in memory, and then perhaps copy it from a temporary one.
+                checkpoints.save_by(self._trainer, path, write_now)
+            else:
+                checkpoints.save_by(self._trainer, path, lambda state: unwritten.append(Snapshot(state)))
+
+    def _write_own_state(self, name: str, stage: str) -> None:
+        trainer, state = self._trainer, self._recording.state(is_finished=stage == FINISHED)
+        if state["data"] is None and stage != FINISHED and (data := approximate.data_state(trainer)) is not None:
+            self.directory.save_part(name, f"data-{trainer.global_rank}", data)
+        try:
+            self.directory.save_part(name, f"rank-{trainer.global_rank}", state)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            if session().first_time("a state that cannot be saved"):
+                log.warning("A resume will not be exact, since a batch or a loader's state cannot be saved: %s", error)
+
+    def _prepare_commit(self, name: str, stage: str, base: Base | None, *, goes_on: bool) -> Callable[[], None]:
+        """What is returned no longer reads the Trainer, which may have gone on by then."""
+        trainer, step, notes = self._trainer, self._trainer.global_step, session().identity.notes(self._guard.job)
+        if any(tables := loggers.tables(trainer)):
+            self.directory.save_part(name, "tables", tables)
+        record = {
+            **{"save": name, "stage": stage, "global_step": step, "world_size": trainer.world_size},
+            **{"retired": False, "loggers": loggers.identities(trainer), "loop": approximate.loop_state(trainer)},
+            **self._choice.fields(),
+            **(bases.fields(trainer, base) if base else {}),
+        }
+        # Before the commit: a kill right after it must not leave a save that no later attempt can find.
+        self._choice.note_save()
+        record = copy.deepcopy(record)
+
+        def publish() -> None:
+            self.latest = self.directory.commit(record, self.latest if goes_on else None)
+            self._has_failed = False
+            watching.note_save(step, Save(self.directory, self.latest).path, f"{self.directory.folder}/{name}")
+            # The save counts by now, so nothing may fail it.
+            with contextlib.suppress(OSError):
+                progress.note_save(notes, self._choice.number, step)
+
+        return publish

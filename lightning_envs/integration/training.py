@@ -5,37 +5,41 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from lightning_envs.api import guarding
+from lightning_envs.core import settings
 from lightning_envs.integration import patches
 from lightning_envs.integration.callback import PreemptionHooks, is_inside_a_fit
 from lightning_envs.integration.compat import checkpoints, loaders, patching, training
 from lightning_envs.integration.fit import Fit
-from lightning_envs.resilience import workers
-from lightning_envs.resilience.signals import blocked
+from lightning_envs.resilience.signals import blocked, give_back_sigterm
 from lightning_envs.session import session
 
 Original = Callable[..., Any]
 
 
-def prepare(package: str) -> int | None:
-    """Take the requeue signal for the Trainer that is being built, and return it; or return None to stay out."""
+def prepare(package: str, hooks: type[PreemptionHooks]) -> list[PreemptionHooks]:
+    """Take the requeue signal for the Trainer that is being built, and return its callback; or none, to stay out."""
     if is_inside_a_fit():
-        return None
+        return []
     arrangement = session().latest_arrangement if patches.is_attached(package) else None
     if (
         arrangement is None
         or arrangement.plan.alone
         or arrangement.request.in_helper
         or not getattr(arrangement.environment, "auto_requeue", True)
-        or session().job() is None
+        or not guarding.can_resume()
         or not _wrap_loops(package)
     ):
-        session().signals.disarm()
-        return None
-    number = int(getattr(arrangement.environment, "requeue_signal", signal.SIGUSR1))
-    session().signals.arm(number)
-    workers.protect(lambda: session().signals)
+        if session().loop is None:
+            session().signals.disarm()
+        return []
+    # A bad value is reported now, not at the first save or stop.
+    settings.save_every(), settings.stop_before(), settings.requeues()
+    chosen = getattr(arrangement.environment, "requeue_signal", None)
+    session().signals.arm(guarding.warning_signals(chosen))
+    guarding.protect_workers()
     arrangement.handles_preemption = True
-    return number
+    return [hooks(chosen and int(chosen))]
 
 
 def _wrap_loops(package: str) -> bool:
@@ -60,6 +64,8 @@ def _wrap_loops(package: str) -> bool:
             run_validation=_run_validation,
             run_validation_batch=_run_validation_batch,
             end_validation_loader=_end_validation_loader,
+            save_for_script=_save_for_script,
+            save=_save,
         )
     except patching.UnknownLightning as error:
         patches.warn_of_unknown_lightning(error)
@@ -72,7 +78,7 @@ def _hooks_of(trainer: Any) -> PreemptionHooks:
     return next((each for each in reversed(trainer.callbacks) if isinstance(each, PreemptionHooks)), _NO_HOOKS)
 
 
-_NO_HOOKS = PreemptionHooks(0)
+_NO_HOOKS = PreemptionHooks(None)
 
 
 def _fit_of(trainer: Any) -> Fit | None:
@@ -128,12 +134,15 @@ def _restore_optimizers(original: Original, connector: Any) -> None:
 
 def _register_handlers(original: Original, connector: Any) -> None:
     """Lightning's SIGTERM handler starts a collective of its own, and lets the script exit with status 0."""
+    if _fit_of(connector.trainer) is not None and session().loop is None:
+        # Or Lightning would put ours back after the fit.
+        give_back_sigterm()
     users_handler = signal.getsignal(signal.SIGTERM)
     original(connector)
     if _fit_of(connector.trainer) is not None:
         session().signals.note(signal.SIGTERM, users_handler)
         # `on_fit_start` may have replaced ours.
-        session().signals.arm(_hooks_of(connector.trainer)._requeue_signal)
+        session().signals.arm(guarding.warning_signals(_hooks_of(connector.trainer)._requeue_signal))
     elif is_inside_a_fit(connector.trainer) and threading.current_thread() is threading.main_thread():
         # The outer fit saves first, and then raises Lightning's exception.
         signal.signal(signal.SIGTERM, users_handler)
@@ -164,7 +173,7 @@ def _build_loaders(original: Original, loop: Any) -> None:
 
 def _select_fetcher(original: Original, trainer: Any, stage: Any) -> Any:
     # Workers start next, perhaps from a class that was imported only now.
-    workers.protect(lambda: session().signals)
+    guarding.protect_workers()
     fetcher = original(trainer, stage)
     if (fit := _fit_of(trainer)) is not None:
         if fit.recording.data is not None:
@@ -195,6 +204,23 @@ def _run_batch(original: Original, loop: Any, *args: Any, **kwargs: Any) -> None
         hooks._boundaries.before_batch(may_stop=runs_batch)
     if runs_batch:
         original(loop, *args, **kwargs)
+    if runs_batch and fit is not None and hooks._boundaries is not None:
+        hooks._boundaries.after_batch()
+
+
+def _save_for_script(original: Original, callback: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    """Weights alone are nothing to go on from."""
+    if (fit := _fit_of(trainer)) is None or fit.saver is None or callback.save_weights_only:
+        original(callback, trainer, *args, **kwargs)
+        return
+    with fit.saver.watching_the_script():
+        original(callback, trainer, *args, **kwargs)
+
+
+def _save(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    if (fit := _fit_of(trainer)) is not None and fit.saver is not None:
+        fit.saver.note_any_save()
+    original(trainer, *args, **kwargs)
 
 
 def _run_validation(original: Original, loop: Any) -> Any:

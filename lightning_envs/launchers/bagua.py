@@ -21,6 +21,7 @@ class Bagua(Launcher):
     _task_variables = ("BAGUA_SERVICE_PORT",)
     _variable_prefixes = ()
     _starts_sweeps = False
+    _changes_status = True
 
     def read(self, environ: Environ) -> Launch | None:
         marks = (("BAGUA_SERVICE_PORT",), _SETTINGS, ("RANK", "LOCAL_RANK"))

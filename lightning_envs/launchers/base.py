@@ -17,8 +17,8 @@ class Launcher:
     """A program that starts a job's processes. Override `read`, and register the class in `lightning_envs.launchers`.
 
     Attributes:
-        depth: Of the launchers that claim a process, the deepest started it. srun has 10, the MPI launchers 30 and
-            40, and torchrun 60.
+        depth: Of the launchers that claim a process, the deepest started it. The platforms that start one process a
+            node have less than 10, srun has 10, the MPI launchers 30 to 40, and torchrun 60.
         command: What people type, for messages. The default is the name of the entry point.
         nodes_option: How to ask for `{}` nodes, for messages.
         tasks_option: How to ask for `{}` processes on each node, for messages.
@@ -32,7 +32,9 @@ class Launcher:
     shown_variables: tuple[str, ...] = ()
 
     def read(self, environ: Environ) -> Launch | None:
-        """Describe this process, or return None if this launcher did not start it. Does no I/O.
+        """Describe this process, or return None if this launcher did not start it.
+
+        It is called often and on every rank, so it may read a local file, but runs no command and calls no server.
 
         Raises:
             LaunchError: If this launcher started the process, but its variables are broken.
@@ -54,7 +56,12 @@ class Launcher:
     _starts_sweeps = True
     # People type the ranks, so these come in blocks, and two processes may have the same.
     _ranks_by_hand = False
-    _corrects_early_rank = True
+    # It sets RANK and WORLD_SIZE itself, so these are no sign of a launcher inside it.
+    _sets_rank = False
+    # The launcher that took such launches in release 0.1. Where that one still would, they keep its name and class.
+    _formerly: str | None = None
+    # It ends with 1, whatever the status of a failed rank.
+    _changes_status = False
     _hint_for_one_task = ""
 
     def _observe(self, environ: Environ) -> Environ:
@@ -81,8 +88,15 @@ class Launcher:
         """Tell whether rank 0 can look for the others in the background, while the script goes on."""
         return True
 
+    def _wait_until_script_may_go_on(self, launch: Launch) -> None:
+        """Called on a rank 0 that has begun to do so."""
+
     def _lasting_folder(self, environ: Environ) -> Path | None:
         """A folder of this node that outlives the launcher's restarts of its processes."""
+        return None
+
+    def _restarts(self, environ: Environ) -> int | None:
+        """How often the launcher has restarted its processes after a failure, or None if it never would."""
         return None
 
     def _task_marks(self, environ: Environ) -> list[str]:

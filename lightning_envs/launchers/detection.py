@@ -41,7 +41,7 @@ class Launchers:
         return self._settled
 
     def of(self, launch: Launch) -> Launcher:
-        return self.all().get(launch.launcher or "") or Launcher()
+        return self.all().get(launch.reader or launch.launcher or "") or Launcher()
 
     def is_outside(self, name: str) -> bool:
         return name in self.all() and name in self._entries and not plugins.is_ours(self._entries[name])
@@ -63,7 +63,8 @@ class Launchers:
         if chosen == "independent":
             return INDEPENDENT
         if chosen not in self.all() or self._is_an_environments_name(chosen):
-            return self._innermost(environ) or NO_LAUNCHER
+            found = self._innermost(environ)
+            return NO_LAUNCHER if found is None else self._under_released_name(found, environ)
         if (launch := self.read(chosen, environ)) is None:
             raise LaunchError(
                 f"LIGHTNING_ENVS={chosen} was asked for, but {chosen} did not start this process.\n"
@@ -128,7 +129,7 @@ class Launchers:
             claims = [
                 launch
                 for name, launcher in peers
-                if (found is None or (self._may_hold_another(found) and launcher._overrules(environ, found)))
+                if (found is None or self._runs_inside(launcher, found, environ))
                 and not launcher._why_hidden(environ)
                 and (launch := self.read(name, environ)) is not None
             ]
@@ -140,10 +141,20 @@ class Launchers:
             found = claims[0] if claims else found
         return found
 
-    def _may_hold_another(self, launch: Launch) -> bool:
+    def _under_released_name(self, launch: Launch, environ: Environ) -> Launch:
+        with contextlib.suppress(LaunchError):
+            if (name := self.of(launch)._formerly) and not self.is_outside(name) and self.all()[name].read(environ):
+                return replace(launch, launcher=name, reader=launch.launcher)
+        return launch
+
+    def _runs_inside(self, launcher: Launcher, deeper: Launch, environ: Environ) -> bool:
         """Only a task that may stand for a whole node starts launchers that leave no marks."""
-        is_a_node = launch.may_start_siblings and not self.is_outside(launch.launcher or "")
-        return (is_a_node or launch.world_size == 1) and not launch.left_to_lightning
+        is_a_node = deeper.may_start_siblings and not self.is_outside(deeper.launcher or "")
+        if deeper.left_to_lightning or not (is_a_node or deeper.world_size == 1):
+            return False
+        return launcher._overrules(environ, deeper) and not (
+            launcher._ranks_by_hand and any(each._sets_rank and _claims(each, environ) for each in self.all().values())
+        )
 
     def _is_an_environments_name(self, name: str) -> bool:
         """An outside environment class keeps its name if that becomes one of our launchers'."""
@@ -200,9 +211,9 @@ def _if_valid(read: Callable[[Environ], T], environ: Environ) -> T | None:
         return None
 
 
-def _claims(launcher: Launcher) -> bool:
+def _claims(launcher: Launcher, environ: Environ = os.environ) -> bool:
     try:
-        return launcher.read(os.environ) is not None
+        return launcher.read(environ) is not None
     except Exception:
         return True
 

@@ -9,7 +9,7 @@ from lightning_envs.launchers.base import Launcher
 
 
 class Lightning(Launcher):
-    depth = 2
+    depth = 6
     shown_variables = ("NODE_RANK",)
     _evidence = "NODE_RANK is set, so the Trainer is left to Lightning"
     _size_variable = "WORLD_SIZE"

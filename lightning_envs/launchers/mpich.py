@@ -1,12 +1,12 @@
 """Hydra, the launcher of MPICH and Intel MPI."""
 
 import functools
-import importlib.util
 import os
+import threading
 from dataclasses import replace
 
 from lightning_envs.core import variables
-from lightning_envs.core.deadline import Deadline
+from lightning_envs.core.deadline import Deadline, timeout_seconds, wait_attentively
 from lightning_envs.core.launch import Launch
 from lightning_envs.core.route import Route
 from lightning_envs.core.variables import Environ
@@ -25,6 +25,9 @@ class MPICH(Launcher):
     _task_variables = ("MPI_LOCALRANKID",)
     _variable_prefixes = ("PMI", "HYDRA_", "I_MPI_", "MPI")
 
+    def __init__(self) -> None:
+        self._routed = threading.Event()
+
     def read(self, environ: Environ) -> Launch | None:
         if not _started_by_hydra(environ):
             return None
@@ -33,7 +36,7 @@ class MPICH(Launcher):
 
     @functools.cached_property
     def _hydra(self) -> pmi.Conversation:
-        return pmi.Conversation()
+        return pmi.Conversation("Hydra", has_names=True)
 
     def _observe(self, environ: Environ) -> Environ:
         """`mpiexec -pmi-port` gives the size only over its socket."""
@@ -47,23 +50,20 @@ class MPICH(Launcher):
             return {**environ, "PMI_SIZE": size}
         return environ
 
-    def _lets_rank_zero_lead(self, launch: Launch) -> bool:
-        """The script's `MPI_Init` would use Hydra's socket while we wait on it."""
-        return bool(launch.main_address and launch.main_port) or importlib.util.find_spec("mpi4py") is None
+    def _wait_until_script_may_go_on(self, launch: Launch) -> None:
+        """The script's `MPI_Init` would use the socket while we do."""
+        if not launch.has_siblings:
+            wait_attentively(self._routed.wait, timeout_seconds())
 
     def _route(self, launch: Launch, given: Route, deadline: Deadline, listen: Listen) -> Route:
-        # Hydra passes every variable to every rank, so all ranks take the same branch.
-        if given.hosts and given.given_port:
-            return given
-        route = replace(given, identity=f"mpich/{self._hydra.job_name}").with_derived_ports(launch)
-        if route.hosts:
-            return route
-        announcement = None
-        if launch.rank == 0:
-            opened, names = listen(route)
-            announcement = ",".join([str(opened), *names])
-        port, *hosts = self._hydra.broadcast(announcement, deadline).split(",")
-        return Route(route.identity, tuple(hosts), "rank 0's host, from PMI", int(port))
+        try:
+            # Hydra passes every variable to every rank, so all ranks take the same branch.
+            if given.hosts and given.given_port:
+                return given
+            route = replace(given, identity=f"mpich/{self._hydra.job_name}").with_derived_ports(launch)
+            return route if route.hosts else self._hydra.route_to_rank_zero(launch, route, deadline, listen)
+        finally:
+            self._routed.set()
 
 
 def _started_by_hydra(environ: Environ) -> bool:

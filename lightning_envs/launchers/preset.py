@@ -1,4 +1,4 @@
-"""Variables set by hand, or by a launcher without marks of its own, such as Kubeflow or DeepSpeed."""
+"""Variables set by hand, or by a launcher without marks of its own."""
 
 from lightning_envs.core import variables
 from lightning_envs.core.launch import Launch
@@ -9,7 +9,7 @@ COMPLETE_SET = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 class Preset(Launcher):
-    depth = 1
+    depth = 3
     shown_variables = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "LOCAL_SIZE", "GROUP_RANK", "PET_NNODES")
     _evidence = "RANK and WORLD_SIZE are set"
     _rank_variable = "RANK"

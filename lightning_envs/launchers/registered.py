@@ -26,7 +26,7 @@ class RegisteredEnvironments:
     def find(self) -> tuple[str, Any] | None:
         """Return the name and an instance of the first class that detects its launcher."""
         mode = self._launchers.mode()
-        for entry in self.entries():
+        for entry in (entries := self.entries()):
             if mode in ("auto", entry.name.lower()) and (cls := self._installed.load(entry, "ClusterEnvironment")):
                 try:
                     detected = cls.detect()
@@ -37,7 +37,7 @@ class RegisteredEnvironments:
                     continue
                 if detected:
                     return entry.name.lower(), cls()
-        if mode not in (*settings.MODES, *self._launchers.all()):
+        if mode not in settings.MODES and any(entry.name.lower() == mode for entry in entries):
             raise LaunchError(
                 f"LIGHTNING_ENVS={mode} was asked for, but that environment did not detect its launcher.\n"
                 "Launch with it, or unset LIGHTNING_ENVS."

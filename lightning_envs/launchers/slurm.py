@@ -46,7 +46,7 @@ class Srun(Launcher):
         identity = f"{job.name}/{job.attempt}/{step}"
         if step is None or variables.text(environ, "SLURM_PTY_PORT"):
             # A batch script or a terminal: whatever the counts say, no other task will come.
-            return alone(identity=identity)
+            return alone(identity=identity, is_script=True)
 
         rank, world_size = variables.index_and_count(environ, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
         node_rank, num_nodes = variables.index_and_count(environ, "SLURM_NODEID", "SLURM_STEP_NUM_NODES", world_size)
@@ -121,7 +121,7 @@ class Srun(Launcher):
         return f'the job is named "{_ESCAPE}", or SLURM_NTASKS is unset' if ntasks_deleted or is_named_so else None
 
     def _explain(self, launch: Launch) -> str:
-        if launch.hostlist is None:
+        if launch.is_script:
             return "this is a batch script or a terminal, which is one task; put `srun` before the command for more"
         return "SLURM_STEP_NUM_TASKS marks a step of srun"
 

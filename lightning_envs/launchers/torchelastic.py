@@ -1,5 +1,6 @@
 """torchrun, and whatever else is built on torchelastic."""
 
+import contextlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,6 +28,7 @@ class TorchElastic(Launcher):
     _task_variables = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
     _variable_prefixes = ("TORCHELASTIC_", "GROUP_", "ROLE_")
     _starts_sweeps = False
+    _changes_status = True
 
     def read(self, environ: Environ) -> Launch | None:
         if not is_worker(environ):
@@ -59,6 +61,12 @@ class TorchElastic(Launcher):
 
     def _lasting_folder(self, environ: Environ) -> Path | None:
         return agent.lasting_folder() if is_worker(environ) else None
+
+    def _restarts(self, environ: Environ) -> int | None:
+        with contextlib.suppress(LaunchError):
+            if is_worker(environ) and variables.integer(environ, "TORCHELASTIC_MAX_RESTARTS"):
+                return variables.integer(environ, "TORCHELASTIC_RESTART_COUNT") or 0
+        return None
 
 
 def _true_local_rank(

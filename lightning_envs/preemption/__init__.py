@@ -22,17 +22,26 @@ def _callbacks(package: str, module: str) -> list[Any]:
     if hook.is_off():
         return []
     # Imported late: Lightning loads this file even if we are off.
+    from lightning_envs.api import guarding
+    from lightning_envs.core import settings
     from lightning_envs.session import session
 
     if not hook.is_installed():
         _warn_if_hook_is_missed(session().launch)
         return []
-    if session().scheduler().name is None or threading.current_thread() is not threading.main_thread():
+    if threading.current_thread() is not threading.main_thread():
+        return []
+    if not settings.is_set(settings.SAVE_EVERY) and session().has_no_runtime():
+        return []
+    if session().scheduler().name is None and not guarding.can_resume():
+        if settings.is_set(settings.SAVE_EVERY):
+            session().warn_once(
+                f"{settings.SAVE_EVERY} does nothing here: with no launcher or scheduler, set {settings.RUN_ID} too."
+            )
         return []
     from lightning_envs.integration import training
 
-    requeue_signal = training.prepare(package)
-    return [] if requeue_signal is None else [import_module(f"{__name__}.{module}").Preemption(requeue_signal)]
+    return training.prepare(package, import_module(f"{__name__}.{module}").Preemption)
 
 
 def _warn_if_hook_is_missed(detect: Callable[[], Any]) -> None:

@@ -19,7 +19,8 @@ from lightning_envs.core.launch import Launch
 from lightning_envs.core.route import LOOPBACK, Route
 from lightning_envs.launchers.base import Launcher, Listen
 from lightning_envs.rendezvous import addresses, store
-from lightning_envs.rendezvous.search import NotReady, Search
+from lightning_envs.rendezvous.gathering import Channel, Delegate
+from lightning_envs.rendezvous.search import NotReady, Search, search_together
 from lightning_envs.rendezvous.store import StoreClient, Unreachable
 from lightning_envs.schedulers.base import Scheduler
 
@@ -35,6 +36,8 @@ class Connection:
     bootstrap_store: StoreClient | None = None
     # What rank 0 must tell the others before it fails.
     refusal: LaunchError | None = None
+    # The ranks of this host that have found the store together, and go on to the rendezvous so.
+    party: Delegate | Channel | None = None
 
     def close_to_newcomers(self) -> None:
         """The next program in the same task must not take this store for its own."""
@@ -49,7 +52,7 @@ def connect(launch: Launch, launcher: Launcher, scheduler: Scheduler, deadline: 
     def listen(route: Route) -> tuple[int, list[str]]:
         opened.append(store.listen(route.given_port or 0, route.prefix, launch.world_size) or _open_any(launch, route))
         names = [socket.gethostname(), *addresses.own_addresses()[:8]]
-        return opened[0].store.port, list(filter(variables.is_host, names))
+        return opened[0].place.port, list(filter(variables.is_host, names))
 
     route = find_route(launch, launcher, deadline, listen)
 
@@ -57,13 +60,15 @@ def connect(launch: Launch, launcher: Launcher, scheduler: Scheduler, deadline: 
         return Search(launch, route, scheduler, accept).run(deadline)
 
     if launch.agent_store:
-        return Connection(route, search(lambda client: client), coordinates=launch.rank == 0)
+        client, party = search_together(launch, route, lambda: search(lambda client: client), deadline)
+        return Connection(route, client, coordinates=launch.rank == 0, party=party)
     if launch.rank == 0:
         return _host(launch, route, opened[0] if opened else None, lambda: search(_find_bootstrap))
     bootstrap_store = _open_bootstrap(launch, route) if route.hosts_bootstrap else None
     if bootstrap_store is not None:
         bootstrap_store.put(_STATE, {"bootstrap": True})
-    return Connection(route, search(_enter), coordinates=False, bootstrap_store=bootstrap_store)
+    client, party = search_together(launch, route, lambda: search(_enter), deadline)
+    return Connection(route, client, coordinates=False, bootstrap_store=bootstrap_store, party=party)
 
 
 def find_route(launch: Launch, launcher: Launcher, deadline: Deadline, listen: Listen) -> Route:
@@ -96,7 +101,7 @@ def watch_for_rival(
         if any(map(addresses.is_own, addresses.resolve(route.hosts[0]))):
             return
         with contextlib.suppress(Unreachable, RuntimeError):
-            client = store.connect(route.hosts[0], own.store.port, own.prefix, patience=1)
+            client = store.connect(route.hosts[0], own.place.port, own.prefix, patience=1)
             state = _read_state(client)
             if "open" in state and state != _read_state(own):
                 found(client)
@@ -114,13 +119,13 @@ def _host(
         if client is None and not route.derived_ports:
             return _join_holder_of_port(route, route.given_port)
     client = client or _open_any(launch, route)
-    port = client.store.port
+    port = client.place.port
     client.put(_STATE, {"open": secrets.token_hex(8)})
-    if bootstrap_store is not None and bootstrap_store.store.port != port:
+    if bootstrap_store is not None and bootstrap_store.place.port != port:
         bootstrap_store.put(_STATE, {"port": port})
     if route.derived_ports and not route.hosts_bootstrap:
         distant = find_bootstrap()
-        distant.put(_STATE, {"port": port, "host": distant.own_address})
+        distant.put(_STATE, {"port": port, "host": distant.place.own_address})
         _read_state(distant)  # A write is only known to have arrived once a read has answered.
     refusal = _port_in_use(launch.main_port) if launch.main_port not in (None, port) else None
     return Connection(route, client, coordinates=True, bootstrap_store=bootstrap_store, refusal=refusal)
@@ -166,7 +171,7 @@ def _read_state(client: StoreClient) -> dict[str, object]:
 
 def _enter(client: StoreClient) -> StoreClient:
     state = _read_state(client)
-    host, port = state.get("host", client.host), state.get("port")
+    host, port = state.get("host", client.place.host), state.get("port")
     if isinstance(host, str) and variables.is_host(host) and isinstance(port, int) and 0 < port < 2**16:
         try:
             client = store.connect(host, port, client.prefix, patience=2)

@@ -3,17 +3,27 @@
 import contextlib
 import secrets
 import socket
+from collections import Counter
 from typing import Any
 
 from lightning_envs.core.deadline import Deadline
 from lightning_envs.core.errors import LaunchError, LaunchTimeout
 from lightning_envs.core.launch import Launch
-from lightning_envs.rendezvous import progress
-from lightning_envs.rendezvous.exchange import PARTING_SECONDS, Post, Question, describe_error, name_ranks, out_of_step
+from lightning_envs.rendezvous import progress, store
+from lightning_envs.rendezvous.exchange import (
+    PARTING_SECONDS,
+    Post,
+    Question,
+    describe_error,
+    name_ranks,
+    out_of_step,
+    rank_failed,
+)
 from lightning_envs.rendezvous.store import StoreClient
 
 # Participants are blocked on their answer, so one that takes this long to confirm it is gone.
 _RECEIPT_SECONDS = 20.0
+_LONG_ANSWER = 1000
 
 
 class Coordinator:
@@ -21,7 +31,11 @@ class Coordinator:
         self._launch = launch
         self._client = client
         self._unread: list[int] = []
-        self._waiting: list[int] = []
+        # By slot: the ranks that wait for its reply.
+        self._waiting: dict[int, list[int]] = {}
+        # The keys of the last exchange.
+        self._spent: list[str] = []
+        self._longest_pause = max(0.005, min(launch.world_size / 50_000, 0.05))
         self._told = 0
         self._last_slot = 0
         # Set from another thread, to end the wait.
@@ -37,10 +51,11 @@ class Coordinator:
 
     def ask(self, question: Question, deadline: Deadline) -> Any:
         posts = {0: Post(0, socket.gethostname(), question.data)}
-        slots: dict[int, int] = {}
         try:
             self._client.put("topic", question.topic)
-            self._collect(question, posts, slots, deadline)
+            self._client.delete(*self._spent)
+            self._spent = []
+            self._collect(question, posts, deadline)
             self._client.put("topic", None)
             answers = question.answer([posts[rank] for rank in sorted(posts)])
         except BaseException as error:
@@ -49,11 +64,10 @@ class Coordinator:
             if isinstance(error, RuntimeError) and not isinstance(error, LaunchError):
                 raise LaunchError(f"The store closed while rank 0 waited at {question.topic}: {error}") from error
             raise
-        self._waiting.clear()
-        replies = self._replies({slot: answers[rank] for slot, rank in slots.items()})
-        silent = self._send(replies, Deadline(max(PARTING_SECONDS, min(deadline.left, _RECEIPT_SECONDS))))
-        if silent:
-            ranks = [slots[slot] for slot in silent]
+        patience = Deadline(max(PARTING_SECONDS, min(deadline.left, _RECEIPT_SECONDS)))
+        each = self._pack(answers)
+        replies = {slot: {"each": [each[rank] for rank in ranks]} for slot, ranks in self._waiting.items()}
+        if ranks := self._send(replies, patience):
             raise LaunchError(
                 f"At {question.topic}, {name_ranks(ranks)} on {', '.join(sorted({posts[r].host for r in ranks})[:20])} "
                 "reported in and then went missing.\nThe process was probably killed; see its output."
@@ -67,7 +81,7 @@ class Coordinator:
             self._refuse_waiting(error)
             deadline.pause(0.01)
 
-    def _collect(self, question: Question, posts: dict[int, Post], slots: dict[int, int], deadline: Deadline) -> None:
+    def _collect(self, question: Question, posts: dict[int, Post], deadline: Deadline) -> None:
         def absentees() -> str:
             missing = [rank for rank in range(self._launch.world_size) if rank not in posts]
             return f"{name_ranks(missing)} at {question.topic}{question.locate(missing, list(posts.values()))}"
@@ -75,12 +89,12 @@ class Coordinator:
         next_word = progress.INTERVAL_SECONDS
         waited = None
         while True:
-            for slot, message in self._read_posts():
+            for message in self._read_posts():
                 if "expired" in message:
                     waited = message["expired"]
                 else:
                     post = self._admit(message, question.topic, posts)
-                    posts[post.rank], slots[slot] = post, post.rank
+                    posts[post.rank] = post
             if self.interruption is not None:
                 raise self.interruption
             if waited is None and len(posts) == self._launch.world_size:
@@ -99,12 +113,12 @@ class Coordinator:
             if deadline.elapsed >= next_word:
                 progress.say(deadline, absentees())
                 next_word += progress.INTERVAL_SECONDS
-            deadline.pause(0.005)
+            deadline.pause(self._longest_pause)
 
     def _admit(self, message: dict[str, Any], topic: str, posts: dict[int, Post]) -> Post:
         rank, host, size = message["rank"], message["host"], self._launch.world_size
         if "error" in message:
-            raise LaunchError(f"Rank {rank} on {host} failed: {message['error']}")
+            raise LaunchError(rank_failed(rank, host, message["error"]))
         if message["size"] != size:
             raise LaunchError(
                 f"The ranks disagree on the world size: rank 0 on {posts[0].host} has {size}, and rank {rank} on "
@@ -120,53 +134,52 @@ class Coordinator:
             raise out_of_step(topic, rank, message.get("topic"))
         return Post(rank, host, message.get("data"))
 
-    def _read_posts(self) -> list[tuple[int, dict[str, Any]]]:
+    def _read_posts(self) -> list[dict[str, Any]]:
         last = min(self._client.count("posts", 0), self._last_slot + 2 * self._launch.world_size)
         # A slot is taken a moment before it is filled.
         slots, self._unread = [*self._unread, *range(self._last_slot + 1, last + 1)], []
         self._last_slot = max(last, self._last_slot)
         messages = []
-        for slot, message in zip(slots, self._client.peek_many([f"post/{slot}" for slot in slots]), strict=True):
-            if message is None:
+        for slot, post in zip(slots, self._client.peek_many([f"post/{slot}" for slot in slots]), strict=True):
+            if post is None:
                 self._unread.append(slot)
-            elif _is_message(message):
-                messages.append((slot, message))
-                if not message.get("gone"):
-                    self._waiting.append(slot)
-                elif "expired" not in message:
+            elif isinstance(post, list) and post and all(map(_is_message, post)):
+                messages += post
+                if not post[0].get("gone"):
+                    self._waiting[slot] = [message["rank"] for message in post]
+                elif "expired" not in post[0]:
                     self._told += 1
         return messages
 
-    def _replies(self, answers: dict[int, Any]) -> dict[int, dict[str, object]]:
-        """A long text is stored once, however many ranks get it."""
-        places: dict[str, str] = {}
-        replies: dict[int, dict[str, object]] = {}
-        for slot, answer in answers.items():
-            if isinstance(answer, str) and len(answer) > 1000:
-                if answer not in places:
-                    places[answer] = f"answer/{slot}"
-                    self._client.put(places[answer], answer)
-                replies[slot] = {"answer_at": places[answer]}
-            else:
-                replies[slot] = {"answer": answer}
-        return replies
+    def _pack(self, answers: list[Any]) -> list[dict[str, object]]:
+        """A long answer is stored once, however many ranks get it."""
+        takers, places = Counter(map(id, answers[1:])), {}
+        for identity, answer in {id(each): each for each in answers if takers[id(each)] > 1}.items():
+            if len(store.encode(answer)) > _LONG_ANSWER:
+                places[identity] = key = f"answer/{secrets.token_hex(8)}"
+                self._client.put(key, answer)
+                self._spent.append(key)
+        return [{"answer_at": places[id(each)]} if id(each) in places else {"answer": each} for each in answers]
 
     def _refuse_waiting(self, error: BaseException) -> None:
         text = describe_error(error)
         if not isinstance(error, LaunchError):
-            text = f"Rank 0 on {socket.gethostname()} failed: {text}"
-        slots, self._waiting = self._waiting, []
-        self._told += len(slots)
-        reply: dict[str, object] = {"error": text, "timeout": isinstance(error, LaunchTimeout)}
-        self._send(dict.fromkeys(slots, reply), Deadline(PARTING_SECONDS))
+            text = rank_failed(0, socket.gethostname(), text)
+        self._told += sum(map(len, self._waiting.values()))
+        reply = {"error": text, "timeout": isinstance(error, LaunchTimeout)}
+        self._send(dict.fromkeys(self._waiting, reply), Deadline(PARTING_SECONDS))
 
-    def _send(self, replies: dict[int, dict[str, object]], deadline: Deadline) -> set[int]:
-        """Return the slots that did not confirm. The store may close with this process, so it waits for them."""
+    def _send(self, replies: dict[int, dict[str, Any]], deadline: Deadline) -> list[int]:
+        """Return the ranks that did not confirm. The store may close with this process, so it waits for them."""
+        waiting, self._waiting = [rank for ranks in self._waiting.values() for rank in ranks], {}
         receipt = f"receipt/{secrets.token_hex(8)}"
+        self._spent.append(receipt)
         self._client.put_many({f"reply/{slot}": {**reply, "receipt": receipt} for slot, reply in replies.items()})
-        while (silent := replies.keys() - self._client.enlisted(receipt)) and not deadline.passed:
-            deadline.pause(0.005)
-        return silent
+        while self._client.count_enlisted(receipt) < len(waiting):
+            if deadline.passed:
+                return sorted(set(waiting) - set(self._client.enlisted(receipt)))
+            deadline.pause(self._longest_pause)
+        return []
 
 
 def _is_message(message: object) -> bool:

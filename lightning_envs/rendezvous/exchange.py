@@ -1,7 +1,8 @@
 """The one conversation that ranks have: each participant posts to rank 0, the coordinator, which answers each.
 
-A post takes the next numbered slot, and the answer comes under that number. No number is used twice, so keys that
-survive a restart in torchrun's store are never read as new.
+A post holds the messages of one rank, or of all that have gathered on a host. It takes the next numbered slot, and the
+reply comes under that number. No number is used twice, so keys that survive a restart in torchrun's store are never
+read as new.
 """
 
 from collections.abc import Callable
@@ -44,6 +45,10 @@ def out_of_step(topic: str, rank: int, its_topic: object) -> LaunchError:
         f"Rank 0 is at {topic}, but rank {rank} is at {its_topic}; each would wait for the other."
         "\nMake the same calls on every rank, in the same order."
     )
+
+
+def rank_failed(rank: int, host: str, cause: object) -> str:
+    return f"Rank {rank} on {host} failed: {cause}"
 
 
 def describe_error(error: BaseException) -> str:

@@ -24,8 +24,8 @@ def check_enough(launch: Launch, visible: int, scheduler: Scheduler) -> None:
         return
     gpus = visible
     if visibility(os.environ):
-        on_node = scheduler.gpus_on_node(os.environ)
-        if scheduler.binds_gpus(os.environ) or (visible == 1 and on_node is None):
+        on_node = scheduler._gpus_on_node(os.environ)
+        if scheduler._binds_gpus(os.environ) or (visible == 1 and on_node is None):
             return
         gpus = max(visible, on_node or 0)
     if gpus < tasks:

@@ -18,6 +18,8 @@ class Report(NamedTuple):
     via: str
     address: str
     remembered_run_id: str | None
+    # Of the network. None if this rank does not gather.
+    namespace: int | None
 
 
 class Seat(NamedTuple):
@@ -36,6 +38,16 @@ def seats(posts: list[Post], reports: list[Report]) -> list[Seat]:
     nodes = enumerate(_nodes(posts, reports))
     seated = {rank: Seat(node_rank, len(ranks)) for node_rank, ranks in nodes for rank in ranks}
     return [seated[rank] for rank in range(len(posts))]
+
+
+def neighbours(reports: list[Report], seats: list[Seat]) -> list[list[int]]:
+    """For each rank, those that can gather with it, itself included."""
+    parties: dict[Hashable, list[int]] = {}
+    found = []
+    for rank, (report, seat) in enumerate(zip(reports, seats, strict=True)):
+        found.append(parties.setdefault(rank if report.namespace is None else (seat.node_rank, report.namespace), []))
+        found[-1].append(rank)
+    return found
 
 
 def hosts_of_missing(posts: list[Post], hostlist: str | None) -> str:

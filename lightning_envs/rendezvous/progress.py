@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from lightning_envs.core.deadline import Background, Deadline
+from lightning_envs.core.deadline import Deadline, Pending
 from lightning_envs.core.launch import Launch
 from lightning_envs.core.log import log
 
@@ -14,11 +14,15 @@ def say(deadline: Deadline, awaited: str) -> None:
     log.warning("After %.0f s of %g, still waiting for %s.", deadline.elapsed, deadline.seconds, awaited)
 
 
-def wait(call: Background[Any], deadline: Deadline, launch: Launch, awaited: Callable[[], str | None]) -> bool:
-    """Wait for `call`. In rank 0's absence the last rank speaks, being the likeliest to be on another node."""
+def speaks(launch: Launch) -> bool:
+    """In rank 0's absence the last rank does, being the likeliest to be on another node."""
+    return launch.rank == launch.world_size - 1
+
+
+def wait(call: Pending[Any], deadline: Deadline, launch: Launch, awaited: Callable[[], str | None]) -> bool:
     while not call.wait(min(deadline.left, INTERVAL_SECONDS)):
         if deadline.passed:
             return False
-        if launch.rank == launch.world_size - 1 and (who := awaited()):
+        if speaks(launch) and (who := awaited()):
             say(deadline, who)
     return True

@@ -1,6 +1,7 @@
 """The rendezvous: held once in each process, when something first needs the other ranks."""
 
 import contextlib
+import math
 import os
 import secrets
 import threading
@@ -14,10 +15,11 @@ from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.launch import Launch
 from lightning_envs.launchers.base import Launcher
 from lightning_envs.launchers.hostlist import compress_hosts
-from lightning_envs.rendezvous import addresses, bootstrap, layout
+from lightning_envs.rendezvous import addresses, bootstrap, gathering, layout
 from lightning_envs.rendezvous.coordinator import Coordinator
 from lightning_envs.rendezvous.exchange import Post, Question
-from lightning_envs.rendezvous.participant import Participant
+from lightning_envs.rendezvous.gathering import Channel, Delegate
+from lightning_envs.rendezvous.participant import Participant, refuse_followers
 from lightning_envs.rendezvous.store import StoreClient
 from lightning_envs.schedulers.base import Scheduler
 
@@ -30,8 +32,10 @@ class Rendezvous:
         self._launcher = launcher
         self._connection = bootstrap.connect(launch, launcher, scheduler, deadline)
         self.route, self.client = self._connection.route, self._connection.client
-        self._party = (
-            Coordinator(launch, self.client) if self._connection.coordinates else Participant(launch, self.client)
+        self._role = (
+            Coordinator(launch, self.client)
+            if self._connection.coordinates
+            else Participant(launch, self.client, self._gather_for_exchange)
         )
         self._pid = os.getpid()
         self._turn = threading.Lock()
@@ -41,6 +45,9 @@ class Rendezvous:
         self.nonce = ""
         self.run_id = ""
         self.groups_formed = 0
+        # The ranks that gather with this one, itself included.
+        self.neighbours = [launch.rank]
+        self._exchanges = 0
 
     def ask(self, topic: str, data: object, answer: Callable[[list[Post]], list[Any]], deadline: Deadline) -> Any:
         """Send `data` to rank 0, where `answer` turns all ranks' posts into one answer for each."""
@@ -55,7 +62,7 @@ class Rendezvous:
             try:
                 if self._connection.refusal is not None:
                     raise self._connection.refusal
-                return self._party.ask(Question(topic, data, answer, self._locate), deadline)
+                return self._role.ask(Question(topic, data, answer, self._locate), deadline)
             except BaseException as error:
                 self.failure = error
                 raise
@@ -70,14 +77,14 @@ class Rendezvous:
             launch.local_world_size,
             launch.node_rank,
             launch.node_name,
-            self.client.host,
-            self.client.own_address,
+            self.client.place.host,
+            self.client.place.own_address,
             known_run_id,
+            gathering.namespace() if launch.rank and gathering.is_worthwhile(launch) else None,
         )
         with self._watching_for_rival():
             welcome = self.ask("the rendezvous", report, lambda posts: self._welcome(posts, choose_run_id), deadline)
-        self.nonce, self.run_id, address, peer, num_nodes, even, *seat = welcome
-        node_rank, local_size = seat
+        self.nonce, self.run_id, address, peer, num_nodes, even, node_rank, local_size, self.neighbours = welcome
         if not settings.is_run_id(self.run_id):
             raise LaunchError(f"Rank 0 sent the run id {self.run_id!r}, which is not safe in a path.")
         self._connection.bootstrap_store = None
@@ -88,15 +95,26 @@ class Rendezvous:
             num_nodes=num_nodes,
             even=even,
             main_address=address,
-            main_port=self.client.store.port,
+            main_port=self.client.place.port,
         )
         if peer is not None:
             _point_gloo_towards(peer)
 
+    def gather(self, occasion: str, seconds: float = math.inf) -> Delegate | Channel:
+        """All ranks call this, once for each occasion."""
+        return gathering.gather(f"{self.nonce}/{self.neighbours[0]}/{occasion}", len(self.neighbours), seconds)
+
     def report_failure(self, error: BaseException, deadline: Deadline) -> None:
         # A participant whose question failed has heard from the coordinator, or has told it.
-        if os.getpid() == self._pid and (self.failure is None or isinstance(self._party, Coordinator)):
-            self._party.report_failure(error, deadline)
+        if os.getpid() == self._pid and (self.failure is None or isinstance(self._role, Coordinator)):
+            if (party := self._connection.party) is not None:
+                refuse_followers(self.launch, party, error)
+            self._role.report_failure(error, deadline)
+
+    def _gather_for_exchange(self, deadline: Deadline) -> Delegate | Channel:
+        party, self._connection.party = self._connection.party, None
+        self._exchanges += 1
+        return party or self.gather(str(self._exchanges), deadline.left)
 
     def _welcome(self, posts: list[Post], choose_run_id: Callable[[str | None], str]) -> list[Any]:
         self._connection.close_to_newcomers()
@@ -111,7 +129,8 @@ class Rendezvous:
         num_nodes = len({seat.node_rank for seat in seats})
         even = len({seat.local_size for seat in seats}) == 1
         nonce = secrets.token_hex(8)
-        return [[nonce, run_id, address, peer, num_nodes, even, *seat] for seat in seats]
+        places = zip(seats, layout.neighbours(reports, seats), strict=True)
+        return [[nonce, run_id, address, peer, num_nodes, even, *seat, neighbours] for seat, neighbours in places]
 
     def _locate(self, missing: list[int], posts: list[Post]) -> str:
         if len(self._hosts) == self.launch.world_size:
@@ -121,7 +140,7 @@ class Rendezvous:
         where = f" (on {hosts})" if hosts else ""
         if self.nonce:
             return where
-        where += f", held at {addresses.endpoint(self.route.hosts[0], self.client.store.port)}"
+        where += f", held at {addresses.endpoint(self.route.hosts[0], self.client.place.port)}"
         if (given := self.launch.main_address) is None:
             return where
         resolving = Background(lambda: addresses.resolve(given))
@@ -135,14 +154,14 @@ class Rendezvous:
 
     @contextlib.contextmanager
     def _watching_for_rival(self) -> Iterator[None]:
-        coordinator = self._party
+        coordinator = self._role
         if not isinstance(coordinator, Coordinator) or not self._launcher._ranks_by_hand or self.launch.has_siblings:
             yield
             return
 
         def found(client: StoreClient) -> None:
             error = LaunchError(
-                f"Two processes claim rank 0, here and on {client.host}.\nGive each process its own RANK."
+                f"Two processes claim rank 0, here and on {client.place.host}.\nGive each process its own RANK."
             )
             Participant(self.launch, client).report_failure(error, Deadline(1))
             coordinator.interruption = error

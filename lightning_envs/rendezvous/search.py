@@ -3,12 +3,14 @@
 import socket
 from collections.abc import Callable
 
+from lightning_envs.core import files
 from lightning_envs.core.deadline import Background, Deadline
 from lightning_envs.core.errors import LaunchError, LaunchTimeout
 from lightning_envs.core.launch import Launch
 from lightning_envs.core.route import Route
-from lightning_envs.rendezvous import addresses, progress, store
-from lightning_envs.rendezvous.store import Refused, StoreClient, Unreachable
+from lightning_envs.rendezvous import addresses, gathering, progress, store
+from lightning_envs.rendezvous.gathering import Channel, Delegate
+from lightning_envs.rendezvous.store import Place, Refused, StoreClient, Unreachable
 from lightning_envs.schedulers.base import Scheduler
 
 _FULL_SEARCH_SECONDS = 0.25
@@ -85,10 +87,36 @@ class Search:
 
     def _try(self, host: str, port: int, patience: float) -> StoreClient:
         if self._scheduler.name and not self._launch.main_address and not addresses.resolve(host):
-            host = self._scheduler.address_of(host) or host
+            host = self._scheduler._address_of(host) or host
         try:
             return self._accept(store.connect(host, port, self._route.prefix, patience))
         except LaunchError:
             raise
         except RuntimeError:
             raise Unreachable("the connection was lost") from None
+
+
+def search_together(
+    launch: Launch, route: Route, search: Callable[[], StoreClient], deadline: Deadline
+) -> tuple[StoreClient, Delegate | Channel]:
+    """One rank of this host calls `search`, and tells the others where the store is."""
+    # Rank 0 does not gather, so its neighbours would wait for it in vain.
+    is_beside_rank_zero = launch.node_rank == 0 or launch.rank == launch.local_rank
+    if is_beside_rank_zero or not gathering.is_worthwhile(launch):
+        return search(), Delegate()
+    name = files.digest(route.identity, route.hosts, route.ports, launch.node_rank)
+    party = gathering.arrive(name, launch.local_world_size or 1)
+    if isinstance(party, Channel):
+        # Only a rank that has searched can say why rank 0 is not found.
+        patience = min(deadline.left / 2, progress.INTERVAL_SECONDS if progress.speaks(launch) else deadline.left)
+        if isinstance(place := party.receive(patience), list):
+            return StoreClient(Place(*place), route.prefix), party
+        party.close()
+        return search(), Delegate()
+    try:
+        client = search()
+    except BaseException:
+        party.close()
+        raise
+    party.admit(client.place, deadline.left)
+    return client, party

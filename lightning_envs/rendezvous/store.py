@@ -5,22 +5,25 @@ import functools
 import json
 import socket
 import struct
-from dataclasses import dataclass
+import threading
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.distributed import TCPStore
 
-from lightning_envs.core.deadline import DEFAULT_SECONDS, LONGEST_SECONDS
+from lightning_envs.core.deadline import DEFAULT_SECONDS, LONGEST_SECONDS, Deadline, timeout_seconds
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.log import log
 from lightning_envs.core.route import LOOPBACK
-from lightning_envs.rendezvous import addresses
+from lightning_envs.rendezvous import addresses, keepalive
 
 # Under the 8 MiB that the server accepts in one value.
 LARGEST_MESSAGE = 4 * 2**20
 _ABSENT = "?"
 _KEYS_A_REQUEST = 1000
+_SECONDS_PAST_A_TURN = 60
+_SECONDS_IN_A_CROWD = 60
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 # How a TCPStore client opens: a validation with a magic number, then a ping whose four bytes come back.
 _GREETING = struct.pack("=BIB4s", 0, 0x3C85F7CE, 13, b"envs")
 # The rendezvous, the pre-emption watch, and a process group that connects by itself.
@@ -35,65 +38,115 @@ class Refused(Unreachable):
     pass
 
 
-@dataclass(frozen=True)
+class Place(NamedTuple):
+    """Where a store is, as seen from this host."""
+
+    port: int
+    # The name by which it was reached, the address that this stood for, and this end's address.
+    host: str = LOOPBACK
+    address: str = LOOPBACK
+    own_address: str = LOOPBACK
+
+
 class StoreClient:
     """One connection to a store, carrying JSON under keys that start with the launch's identity."""
 
-    store: TCPStore
-    prefix: str
-    # The name by which the store was reached, and this end's address.
-    host: str = LOOPBACK
-    own_address: str = LOOPBACK
+    def __init__(self, place: Place, prefix: str, store: TCPStore | None = None) -> None:
+        """Without a `store`, it connects when it is first used."""
+        self.place = place
+        self.prefix = prefix
+        self._store = store
+        self._connecting = threading.Lock()
+
+    @property
+    def store(self) -> TCPStore:
+        if self._store is None:
+            with self._connecting:
+                self._store = self._store or self._connect()
+        return self._store
 
     def put(self, key: str, value: object) -> None:
-        self.store.set(self.prefix + key, _encode(value))
+        self.store.set(self.prefix + key, encode(value))
 
     def put_many(self, values: dict[str, object]) -> None:
         for keys in _batches(list(values)):
-            texts = [_encode(values[key]) for key in keys]
+            texts = [encode(values[key]) for key in keys]
             self.store.multi_set([self.prefix + key for key in keys], texts)  # type: ignore[attr-defined]
 
     def peek(self, key: str) -> Any:
         """Return the value, or None at once if there is none."""
         # Unlike `get`, this neither waits nor needs a `check` first.
         content = self.store.compare_set(self.prefix + key, _ABSENT, _ABSENT)
-        return None if content == _ABSENT.encode() else _decode(content)
+        return None if content == _ABSENT.encode() else decode(content)
 
     def peek_many(self, keys: list[str]) -> list[Any]:
         found: list[Any] = []
         for batch in _batches(keys):
             full_keys = [self.prefix + key for key in batch]
             whole = self.store.check(full_keys)
-            found += map(_decode, self.store.multi_get(full_keys)) if whole else map(self.peek, batch)
+            found += map(decode, self.store.multi_get(full_keys)) if whole else map(self.peek, batch)
         return found
 
-    def wait_for(self, key: str) -> Any:
+    def wait(self, key: str) -> None:
         """Block until the key is set, deaf to signals: run this in the background."""
-        self.store.wait([self.prefix + key], timedelta(seconds=LONGEST_SECONDS + 60))
+        # A fit may last longer than torch can count.
+        while True:
+            turn = Deadline(LONGEST_SECONDS)
+            try:
+                return self.store.wait([self.prefix + key], timedelta(seconds=turn.seconds + _SECONDS_PAST_A_TURN))
+            except RuntimeError:
+                if not turn.passed:
+                    raise
+
+    def wait_for(self, key: str) -> Any:
+        self.wait(key)
         return self.peek(key)
+
+    def delete(self, *keys: str) -> None:
+        for key in keys:
+            self.store.delete_key(self.prefix + key)
 
     def count(self, key: str, amount: int = 1) -> int:
         return self.store.add(self.prefix + key, amount)
 
-    def enlist(self, key: str, number: int) -> None:
-        self.store.append(self.prefix + key, f"{number},")  # type: ignore[attr-defined]
+    def enlist(self, key: str, *numbers: int) -> None:
+        self.store.append(self.prefix + key, "".join(f"{each}," for each in numbers))  # type: ignore[attr-defined]
 
     def enlisted(self, key: str) -> list[int]:
         content = self.store.compare_set(self.prefix + key, _ABSENT, _ABSENT)
         return [int(number) for number in content[:LARGEST_MESSAGE].split(b",")[:-1] if number.isdigit()]
 
+    def count_enlisted(self, key: str) -> int:
+        """Rank 0 polls this, and parsing thousands of numbers each time would cost it more than the rest."""
+        return self.store.compare_set(self.prefix + key, _ABSENT, _ABSENT).count(b",")
+
     def another(self) -> "StoreClient":
         """A blocked call holds its connection, so whoever must not wait for it needs a second one."""
-        return connect(self.store.host, self.store.port, self.prefix, patience=10)
+        return connect(self.place.address, self.place.port, self.prefix, patience=10)
+
+    def _connect(self) -> TCPStore:
+        """Thousands of ranks may do so at once, and the store has listened before: only a refusal is final."""
+        deadline = Deadline(min(_SECONDS_IN_A_CROWD, timeout_seconds()))
+        while True:
+            try:
+                return connect(self.place.address, self.place.port, self.prefix, max(1, deadline.left)).store
+            except Unreachable as error:
+                if deadline.passed or isinstance(error, Refused):
+                    raise LaunchError(
+                        f"Rank 0 is out of reach: at {addresses.endpoint(self.place.host, self.place.port)}, {error}.\n"
+                        "If it has ended, its own output has the cause."
+                    ) from None
+            deadline.pause(1)
 
 
 def listen(port: int, prefix: str, world_size: int) -> StoreClient | None:
     """Open a store, or return None if the port is taken. A process group of this process can share it."""
     _make_room_for(world_size)
     try:
-        return StoreClient(_open(LOOPBACK, port, is_master=True, multi_tenant=True), prefix)
+        store = _open(LOOPBACK, port, is_master=True, multi_tenant=True)
     except RuntimeError:
         return None
+    return StoreClient(Place(store.port), prefix, store)
 
 
 def connect(host: str, port: int, prefix: str, patience: float) -> StoreClient:
@@ -102,7 +155,10 @@ def connect(host: str, port: int, prefix: str, patience: float) -> StoreClient:
     for address in addresses.resolve(host):
         try:
             own_address = _greet(address, port, patience)
-            return StoreClient(_open(address, port), prefix, host, own_address)
+            client = StoreClient(Place(port, host, address, own_address), prefix, _open(address, port))
+            if address != own_address:
+                keepalive.keep_alive(address, port)
+            return client
         except Unreachable as error:
             failure = error
         except RuntimeError:
@@ -154,12 +210,12 @@ def _batches(keys: list[str]) -> list[list[str]]:
     return [keys[start : start + _KEYS_A_REQUEST] for start in range(0, len(keys), _KEYS_A_REQUEST)]
 
 
-def _encode(value: object) -> Any:
+def encode(value: object) -> Any:
     """Without escapes beyond JSON's own, so a shared value at most doubles."""
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="surrogatepass")
+    return _ENCODER.encode(value).encode(errors="surrogatepass")
 
 
-def _decode(content: bytes) -> Any:
+def decode(content: bytes | bytearray) -> Any:
     if len(content) <= LARGEST_MESSAGE:
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(content)

@@ -1,6 +1,7 @@
 """The checkpoints of one `fit` of one run, on any file system that Lightning can save to.
 
 Each save gets a new folder, and counts only once `latest.json` names it. So the previous one stays until then.
+A save has a checkpoint of its own, or only its difference from a base: one that the script has written.
 """
 
 import contextlib
@@ -9,9 +10,11 @@ import json
 import os
 import posixpath
 import re
+import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import fsspec
 import torch
@@ -23,6 +26,9 @@ from lightning_envs.core.errors import LaunchError
 FORMAT = 2
 STEP, VALIDATION, FINISHED = "step", "validation", "finished"
 _RECORD = "latest.json"
+_CHECKPOINT = "model.ckpt"
+# A second name of the base, which the script may delete before its next has a save. It takes no room until then.
+_LINK = "base"
 _FIELDS = {
     "save": str,
     "global_step": int,
@@ -49,6 +55,14 @@ def saves_in(run: str) -> list["Save"]:
     return [Save(directory, record) for directory in found if (record := directory.latest()) is not None]
 
 
+def stamps_in(path: str) -> dict[str, list[Any]]:
+    """The size and the time of the file, or of each file in the folder, by its name within that."""
+    fs, bare = fsspec.core.url_to_fs(path)
+    fs.invalidate_cache()
+    found = fs.find(bare, detail=True)
+    return {name[len(bare) :].lstrip("/"): [info["size"], str(info.get("mtime"))] for name, info in found.items()}
+
+
 class CheckpointDirectory:
     def __init__(self, folder: str) -> None:
         self.folder = folder
@@ -56,7 +70,7 @@ class CheckpointDirectory:
         self._is_local = "file" in self._fs.protocol
 
     def checkpoint_path(self, save: str) -> str:
-        return posixpath.join(self.folder, save, "model.ckpt")
+        return posixpath.join(self.folder, save, _CHECKPOINT)
 
     def latest(self) -> dict[str, Any] | None:
         try:
@@ -65,21 +79,52 @@ class CheckpointDirectory:
             return None
         path = f"{self.folder}/{_RECORD}"
         record = files.parse_record(content, path, FORMAT, _FIELDS)
-        if not _SAVE.fullmatch(record["save"]):
+        if not all(_SAVE.fullmatch(str(each.get("save"))) for each in (record, record.get("earlier") or record)):
             raise LaunchError(f"{path} is damaged, and was left as it is.\nRemove it to start afresh.")
         return record
 
-    def commit(self, record: dict[str, Any]) -> None:
-        """Make a whole save the latest, and only then remove the others."""
+    def commit(self, record: dict[str, Any], earlier: dict[str, Any] | None) -> dict[str, Any]:
+        """Make a whole save the latest, and only then remove the others, except for the `earlier` one."""
+        stamps = stamps_in(posixpath.join(self.folder, record["save"]))
         if self._is_local:
-            for path in self._fs.find(f"{self._path}/{record['save']}"):
-                with open(path, "rb") as file:
+            for name in stamps:
+                with open(f"{self._path}/{record['save']}/{name}", "rb") as file:
                     os.fsync(file.fileno())
-        self._write({**record, "format": FORMAT})
-        for path in self._fs.ls(self._path, detail=False):
-            name = posixpath.basename(path.rstrip("/"))
-            if name != record["save"] and _SAVE.fullmatch(name):
-                self.discard(name)
+        sizes = {name: size for name, (size, _) in stamps.items() if not name.startswith(_LINK)}
+        record = {**record, "sizes": sizes, "format": FORMAT}
+        self._write({**record, "earlier": earlier and {**earlier, "earlier": None}})
+        # The save counts by now, so nothing may fail it.
+        with contextlib.suppress(OSError):
+            for path in self._fs.ls(self._path, detail=False):
+                name = posixpath.basename(path.rstrip("/"))
+                if earlier and name == earlier["save"]:
+                    self.discard(f"{name}/{_LINK}")
+                elif name != record["save"] and _SAVE.fullmatch(name):
+                    self.discard(name)
+        return record
+
+    def link_base(self, save: str, base: str) -> None:
+        """Where there are no hard links, the save is of use only as long as the script keeps its file."""
+        if self._is_local and os.path.exists(base):
+            link = f"{self._path}/{save}/{_LINK}"
+            try:
+                shutil.copytree(base, link, copy_function=os.link) if os.path.isdir(base) else os.link(base, link)
+            except OSError:
+                self.discard(f"{save}/{_LINK}")
+
+    def unlink_base(self, record: dict[str, Any]) -> None:
+        """So that the room is freed when the user deletes the script's checkpoint."""
+        if os.path.exists(record["base"]):
+            self.discard(f"{record['save']}/{_LINK}")
+
+    def remove(self) -> None:
+        """With the run's folder, if nothing else is in it."""
+        with contextlib.suppress(OSError):
+            self._fs.rm_file(f"{self._path}/{_RECORD}")
+            self._fs.rm(self._path, recursive=True)
+            if self._is_local:
+                os.rmdir(run := os.path.dirname(self._path))
+                os.rmdir(os.path.dirname(run))
 
     def discard(self, save: str) -> None:
         with contextlib.suppress(OSError):
@@ -88,6 +133,11 @@ class CheckpointDirectory:
     def amend(self, **fields: object) -> None:
         if (record := self.latest()) is not None:
             self._write({**record, **fields})
+
+    def save_checkpoint(self, save: str, write: Callable[[IO[bytes]], None]) -> None:
+        self._fs.makedirs(f"{self._path}/{save}", exist_ok=True)
+        with self._fs.open(f"{self._path}/{save}/{_CHECKPOINT}", "wb") as file:
+            write(file)
 
     def save_part(self, save: str, name: str, state: object) -> None:
         """Keep beside Lightning's checkpoint what that leaves out."""
@@ -124,7 +174,21 @@ class Save:
 
     @property
     def path(self) -> str:
-        return self.directory.checkpoint_path(self.record["save"])
+        """What Lightning loads."""
+        return str(self.record.get("base") or self.directory.checkpoint_path(self.record["save"]))
+
+    @property
+    def link(self) -> str:
+        return posixpath.join(self.directory.folder, self.record["save"], _LINK)
+
+    def torn_file(self) -> str | None:
+        """One of our files that has lost bytes. A resume can do without a rank's file that is gone."""
+        folder = posixpath.join(self.directory.folder, self.record["save"])
+        stamps = stamps_in(folder)
+        for name, size in self.record.get("sizes", {}).items():
+            if stamps[name][0] < size if name in stamps else not name.startswith(("rank-", "data-", "tables")):
+                return posixpath.join(folder, name)
+        return None
 
     @property
     def name(self) -> str:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import BatchSampler, IterableDataset, Subset
 
 from lightning_envs.resilience import attributes, plain, torch_internals
 from lightning_envs.resilience.passes import Pass, as_samples
@@ -190,7 +190,11 @@ class IndexRecorder(_LoaderRecorder):
         if not is_own:
             iterator.go_on_from(self._pass().taken)
 
-    def _redraw(self) -> None:
+    def _redraw(self, end: int) -> None:
+        # Another sampler may yield one list again and again, with new content.
+        is_plain = self._dealt is None and type(torch_internals.index_sampler(self.loader)) is BatchSampler
+        if is_plain and self._pass().pass_over(iter(self._reopened.draw, None), min(end, self._saved["taken"])):
+            return
         index = self._draw(self._reopened.draw)
         if self._pass().drawn > self._saved["taken"]:
             self._drawn_ahead.append(index)

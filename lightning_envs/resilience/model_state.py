@@ -89,6 +89,10 @@ def keeping_parameters(model: torch.nn.Module) -> Iterator[None]:
             model.get_submodule(owner).to(old.device)
 
 
+def groups_of(optimizers: list[Any]) -> list[dict[str, Any]]:
+    return [group for optimizer in optimizers for group in optimizer.param_groups]
+
+
 def group_names(model: torch.nn.Module, optimizers: Sequence[Any]) -> list[list[list[str | None]]]:
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     return [[[names.get(id(each)) for each in group["params"]] for group in o.param_groups] for o in optimizers]

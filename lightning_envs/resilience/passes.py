@@ -4,13 +4,15 @@ import contextlib
 import zlib
 from array import array
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain, islice, takewhile
 from typing import Any
 
 from lightning_envs.resilience import plain
 from lightning_envs.resilience.randomness import Generators, States
 
 _MOST_JOURNAL_BYTES = 2**27
+_DRAWS_AT_ONCE = 100
 
 
 class Pass:
@@ -59,6 +61,21 @@ class Pass:
             self._note_states(before)
         self.drawn += 1
         return item
+
+    def pass_over(self, batches: Iterator[list[Any]], end: int) -> bool:
+        """Redraw many lists of indices that were taken, as far as the journal is silent. Tell whether any were."""
+        numbers = range(self.drawn, min(end, self._redraws, self.drawn + _DRAWS_AT_ONCE))
+        drawn = list(islice(batches, sum(1 for _ in takewhile(lambda number: number not in self.journal, numbers))))
+        samples = as_samples(list(chain.from_iterable(drawn)))
+        if samples is not None and len(self._samples) + len(samples) <= self._most_samples:
+            self.index_checksum = zlib.crc32(samples, self.index_checksum)
+            self._samples.extend(samples)
+        else:
+            for index in drawn:
+                self.note_index(index)
+                self._samples_ahead.pop()
+        self.drawn, self.taken = self.drawn + len(drawn), self.taken + len(drawn)
+        return bool(drawn)
 
     def note_index(self, index: Any) -> None:
         samples = as_samples(index)

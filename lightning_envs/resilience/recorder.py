@@ -73,8 +73,9 @@ class Recorder:
         """Make the recorded draws again, up to the number `draws`."""
         current, saved, said = self._pass(), self._saved, time.monotonic()
         with contextlib.suppress(StopIteration):
-            while saved["own"] is None and current.drawn < min(draws, saved["drawn"] + saved["has_ended"]):
-                self._redraw()
+            end = int(min(draws, saved["drawn"] + saved["has_ended"]))
+            while saved["own"] is None and current.drawn < end:
+                self._redraw(end)
                 if time.monotonic() - said > _SECONDS_BETWEEN_PROGRESS_LINES:
                     log.info("Replaying the data to where it stopped: batch %d of %d.", current.drawn, saved["drawn"])
                     said = time.monotonic()
@@ -91,7 +92,8 @@ class Recorder:
             self.flaws.append("a dataset has more random number generators than can be followed batch by batch")
         self._saved, self._reopened = {}, None
 
-    def _redraw(self) -> None:
+    def _redraw(self, end: int) -> None:
+        """Make one draw or several, but not the one with the number `end`."""
         next(self._reopened)
 
     def _check(self, current: Pass, saved: dict[str, Any]) -> None:

@@ -1,15 +1,18 @@
-"""All of torch's private names that we use: the iterator of a DataLoader, and the reducer of DDP."""
+"""All of torch's private names that we use: a DataLoader's iterator, DDP's reducer, the flight recorder and saving."""
 
 import contextlib
 import ctypes
 import functools
 import inspect
+import pickle
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import IO, Any, NamedTuple
 
 import torch
+from torch import serialization
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.prune import BasePruningMethod
 from torch.utils.data import DataLoader, _utils, dataloader, get_worker_info
@@ -77,6 +80,37 @@ def around_worker_starts(wrap: Callable[[Any], Any], cls: Any = DataLoader) -> N
         cls._get_iterator.protects_workers = True
     for subclass in cls.__subclasses__():
         around_worker_starts(wrap, subclass)
+
+
+def around_batches(around: Callable[[Callable[[Any], Any], Any], Any]) -> None:
+    cls: Any = getattr(dataloader, "_BaseDataLoaderIter", None)
+    if cls is not None and not hasattr(fetch := cls.__next__, "is_watched"):
+        cls.__next__ = functools.wraps(fetch)(lambda iterator: around(fetch, iterator))
+        cls.__next__.is_watched = True
+
+
+def worker_pids(iterator: Any) -> list[int]:
+    return [worker.pid for worker in getattr(iterator, "_workers", ())]
+
+
+def awaited_worker(iterator: Any) -> tuple[int, int] | None:
+    """The number and the pid of the worker whose batch is next."""
+    task = getattr(iterator, "_task_info", {}).get(getattr(iterator, "_rcvd_idx", None))
+    return (task[0], worker_pids(iterator)[task[0]]) if task else None
+
+
+def recorded_collectives() -> list[dict[str, Any]]:
+    """This process's latest, oldest first. Older releases of torch record only NCCL's, and only on request."""
+    c10d = getattr(torch._C, "_distributed_c10d", None)
+    dumps = [getattr(c10d, name) for name in ("_dump_fr_trace", "_dump_nccl_trace") if hasattr(c10d, name)]
+    traces = [pickle.loads(dump(includeCollectives=True, includeStackTraces=False, onlyActive=False)) for dump in dumps]
+    return sorted(
+        (each for trace in traces for each in trace.get("entries", ())), key=lambda each: each["time_created_ns"]
+    )
+
+
+def has_started_workers() -> bool:
+    return bool(getattr(_utils.signal_handling, "_SIGCHLD_handler_set", False))
 
 
 def terminate_workers_by_sigkill(iterator: Any) -> None:
@@ -281,3 +315,14 @@ def tensor_bytes(tensor: torch.Tensor) -> bytes:
     """torch's own way needs numpy."""
     dense = tensor.detach().cpu().contiguous()
     return ctypes.string_at(dense.data_ptr(), dense.numel() * dense.element_size())
+
+
+def save_records(state: object, write: Callable[[str, Any, int], None]) -> None:
+    """Do as `torch.save`, but hand `write` the name, content and size of each record of the file."""
+    serialization._save(state, SimpleNamespace(write_record=write), pickle, serialization.DEFAULT_PROTOCOL, False)
+
+
+@contextlib.contextmanager
+def record_writer(file: IO[bytes]) -> Iterator[Callable[[str, Any, int], None]]:
+    with serialization._open_zipfile_writer(file) as archive:
+        yield archive.write_record

@@ -16,6 +16,7 @@ from typing import Any
 
 from lightning_envs.resilience import torch_internals
 from lightning_envs.resilience.signals import Signals, blocked
+from lightning_envs.resilience.watchdog import stacks
 
 
 def protect(current: Callable[[], Signals]) -> None:
@@ -26,24 +27,35 @@ def _protecting(start_workers: Callable[[Any], Any], current: Callable[[], Signa
     @functools.wraps(start_workers)
     def wrapper(loader: Any) -> Any:
         own_init, signals = loader.worker_init_fn, current()
-        if not signals.armed or not loader.num_workers or isinstance(own_init, _WorkerInit):
+        if not loader.num_workers or isinstance(own_init, _WorkerInit):
             return start_workers(loader)
-        numbers = {*signals.armed, *signals.held_back, signal.SIGTERM}
         method = (loader.multiprocessing_context or multiprocessing).get_start_method()
+        # A forked worker dumps its stack as its rank does.
+        stack_file = signals.stack_file if method != "fork" else None
+        if not signals.protects_workers:
+            with _initialising(loader, _WorkerInit(own_init, set(), stack_file) if stack_file else own_init):
+                return start_workers(loader)
+        numbers = {*signals.armed, *signals.expected, *signals.held_back, signal.SIGTERM}
         if method != "fork":
             # Starting it unblocks SIGTERM.
             with blocked(numbers):
                 resource_tracker.ensure_running()
-        loader.worker_init_fn = _WorkerInit(own_init, numbers)
-        try:
-            with blocked(numbers), _own_fork_server(signals) if method == "forkserver" else contextlib.nullcontext():
-                iterator = start_workers(loader)
-        finally:
-            loader.worker_init_fn = own_init
+        server = _own_fork_server(signals) if method == "forkserver" else contextlib.nullcontext()
+        with _initialising(loader, _WorkerInit(own_init, numbers, stack_file)), blocked(numbers), server:
+            iterator = start_workers(loader)
         torch_internals.terminate_workers_by_sigkill(iterator)
         return iterator
 
     return wrapper
+
+
+@contextlib.contextmanager
+def _initialising(loader: Any, init: Callable[[int], None] | None) -> Iterator[None]:
+    own_init, loader.worker_init_fn = loader.worker_init_fn, init
+    try:
+        yield
+    finally:
+        loader.worker_init_fn = own_init
 
 
 @contextlib.contextmanager
@@ -64,6 +76,7 @@ def _own_fork_server(signals: Signals) -> Iterator[None]:
 class _WorkerInit:
     own_init: Callable[[int], None] | None
     numbers: set[int]
+    stack_file: str | None
 
     def __call__(self, worker_id: int) -> None:
         for number in self.numbers:
@@ -72,6 +85,9 @@ class _WorkerInit:
             signal.siginterrupt(number, False)
         os.register_at_fork(after_in_child=self._restore_defaults)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, self.numbers)
+        if self.stack_file is not None:
+            with contextlib.suppress(OSError):
+                stacks.dump_on_request(self.stack_file)
         if self.own_init is not None:
             self.own_init(worker_id)
 

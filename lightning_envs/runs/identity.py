@@ -7,13 +7,14 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from lightning_envs.core import files, program, roles, settings
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.job import Job
 from lightning_envs.core.log import log
 from lightning_envs.launchers.detection import Launchers
-from lightning_envs.runs import launch_index, named, notes
+from lightning_envs.runs import attempts, launch_index, named, notes
 from lightning_envs.runs.notes import JobNotes
 from lightning_envs.schedulers.base import Scheduler
 
@@ -27,6 +28,8 @@ class RunIdentity:
         self._made: dict[int, str] = {}
         self._lock = threading.Lock()
         self._notes: dict[Job, JobNotes] = {}
+        # By the scheduler's record: the job with its true attempt, and the note of that.
+        self._counted: dict[Job, tuple[Job, dict[str, Any] | None]] = {}
         # By the name that the user gave.
         self.claimed: dict[str, str] = {}
         # The id may have been another launch's in an earlier attempt.
@@ -41,10 +44,17 @@ class RunIdentity:
             self.claimed[name] = self._claim(name if rank is None else f"{name[:88]}-{rank}")
         return self.claimed[name]
 
+    def counted(self, job: Job) -> Job:
+        """For rank 0: the job, with an attempt that counts on where the scheduler's does not."""
+        if job not in self._counted:
+            self._counted[job] = attempts.count(job, self._scheduler())
+        return self._counted[job][0]
+
     def notes(self, job: Job) -> JobNotes:
         """For rank 0."""
         if job not in self._notes:
-            self._notes[job] = JobNotes(job, self._scheduler(), f"{self._key(job)}.0.attempt-0")
+            count = next((note for counted, note in self._counted.values() if counted == job), None)
+            self._notes[job] = JobNotes(job, self._scheduler(), f"{self._key(job)}.0.attempt-0", count)
         return self._notes[job]
 
     def choose(self, remembered: str | None) -> str:
@@ -92,9 +102,16 @@ class RunIdentity:
             return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
         job_notes = self.notes(job)
         key = self._key(job, job_notes.generation)
+        scheduler, prefixes = self._scheduler(), self._launchers.variable_prefixes()
+
+        def is_volatile(variable: str) -> bool:
+            return variable.startswith(prefixes) or scheduler._is_volatile(variable)
+
         with contextlib.suppress(OSError):
             if job_notes.folder is not None:
-                claim = launch_index.claim(job_notes.folder, key, job.attempt, self._launchers.variable_prefixes())
+                claim = launch_index.claim(
+                    job_notes.folder, key, job.attempt, is_volatile, exactly=bool(scheduler._doubt)
+                )
                 self.is_doubtful = claim.is_doubtful
                 return f"{key}-{claim.number + 1}" if claim.number else key
         log.warning(
@@ -104,8 +121,8 @@ class RunIdentity:
         return f"{key}-{secrets.token_hex(4)}"
 
     def _key(self, job: Job, generation: int = 0) -> str:
-        place = [job.cluster, job.submit_folder, *([generation] if generation else [])]
-        return f"{job.name}-{files.digest(place, program.command_line(), self._ignored_rank(), length=8)}"
+        place = [*job._place, *([generation] if generation else [])]
+        return f"{job._label}-{files.digest(place, program.command_line(), self._ignored_rank(), length=8)}"
 
     def _claim(self, name: str) -> str:
         if (job := self._job()) is None or (folder := notes.folder_for(job)) is None:

@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import itertools
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -28,10 +29,14 @@ class Claim:
     is_doubtful: bool
 
 
-def claim(folder: Path, key: str, attempt: int, launcher_prefixes: tuple[str, ...]) -> Claim:
-    """Find this launch's number among those with the same `key`."""
-    own, entries = _settings((*_VOLATILE_PREFIXES, *launcher_prefixes)), _read_entries(folder, key)
-    fitting = _fitting(folder, key, attempt, own, entries)
+def claim(folder: Path, key: str, attempt: int, is_volatile: Callable[[str], bool], *, exactly: bool = False) -> Claim:
+    """Find this launch's number among those with the same `key`. `exactly` asks for the same script and variables."""
+    own, entries = _settings(is_volatile), _read_entries(folder, key)
+    if exactly:
+        own["script"] = program.script_digest()
+        fitting = [number for number, entry in enumerate(entries) if entry == own]
+    else:
+        fitting = _fitting(folder, key, attempt, own, entries)
     for number in itertools.chain(fitting, itertools.count(len(entries))):
         try:
             with (folder / f"{key}.{number}.attempt-{attempt}").open("x") as marker:
@@ -51,12 +56,13 @@ def _note_end(path: Path, frame: FrameType, pid: int) -> None:
             path.touch()
 
 
-def _settings(volatile: tuple[str, ...]) -> Settings:
+def _settings(is_volatile: Callable[[str], bool]) -> Settings:
     """Digests only: variables hold secrets."""
     return {
         files.digest(name, length=8): files.digest(name, value, length=4)
         for name, value in os.environ.items()
-        if not (name.startswith(volatile) or name.endswith("_VISIBLE_DEVICES") or name in _VOLATILE_NAMES)
+        if not is_volatile(name)
+        if not (name.startswith(_VOLATILE_PREFIXES) or name.endswith("_VISIBLE_DEVICES") or name in _VOLATILE_NAMES)
     }
 
 

@@ -26,7 +26,9 @@ def claim(folder: Path, name: str, job: Job, scheduler: Scheduler) -> tuple[str,
         if earlier and earlier[-1]["attempt"] == job.attempt:
             return earlier[-1]["run"], None
         run, reason = (
-            (_again(earlier[-1], claims, scheduler), None) if earlier else _choose(name, own, claims, scheduler)
+            (_again(earlier[-1], claims, scheduler), None)
+            if earlier
+            else _choose(name, job._label, own, claims, scheduler)
         )
         if files.create_atomically(path, notes.text_of(**own, run=run)):
             return run, reason
@@ -43,7 +45,7 @@ def _again(own: Claim, claims: list[Claim], scheduler: Scheduler) -> str:
     return str(own["run"])
 
 
-def _choose(name: str, own: Claim, claims: list[Claim], scheduler: Scheduler) -> tuple[str, str | None]:
+def _choose(name: str, label: str, own: Claim, claims: list[Claim], scheduler: Scheduler) -> tuple[str, str | None]:
     holders = {each["run"]: each for each in claims}
     if not holders:
         return name, None
@@ -52,13 +54,16 @@ def _choose(name: str, own: Claim, claims: list[Claim], scheduler: Scheduler) ->
     same_task = [each["run"] for each in reversed(claims) if own["array"] and each.get("task") == own["task"]]
     are_tasks = own["array"] and holders.get(name, {}).get("array")
     runs = list(dict.fromkeys([*sorted(same_trial, key=lambda run: run not in same_task), *same_task]))
+    # Where no one can say that a task has ended, it keeps its run.
+    if own["array"] and not scheduler._lists_jobs:
+        runs = list(dict.fromkeys(same_task))
     runs += [name] * (not are_tasks and name not in runs)
     live = scheduler.live_jobs([holders[run]["job"] for run in runs if run in holders])
-    reason = f"another array task has {name}, with another command line or seed"
+    reason = f"another array task has {name}{', with another command line or seed' * scheduler._lists_jobs}"
     for run in runs:
         holder = holders.get(run, own)
         # A waiting job with the same command is a link of the same chain.
         if not (live.get(holder["job"]) or (holder["job"] in live and holder["trial"] != own["trial"])):
             return run, None
         reason = f"job {holder['job']} has {run}, and has not ended"
-    return f"{name[: 99 - len(own['job'])]}-{own['job']}", reason
+    return f"{name[: 99 - len(label)]}-{label}", reason

@@ -12,19 +12,37 @@ from lightning_envs.core.job import Job
 from lightning_envs.schedulers.base import Scheduler
 
 FORMAT = 1
-_FOLDER = ".lightning_envs"
+FOLDER = ".lightning_envs"
+ATTEMPTS = "attempts"
 
 
 def folder_for(job: Job) -> Path | None:
     """In the submission folder or the home folder; None if neither can be written."""
-    for root in ((job.submit_folder or "").strip() or ".", os.path.expanduser("~")):
+    for root in _roots(job):
         with contextlib.suppress(OSError):
-            (folder := Path(root, _FOLDER).absolute()).mkdir(exist_ok=True)
+            (folder := Path(root, FOLDER).absolute()).mkdir(exist_ok=True)
             if not (folder / ".gitignore").exists():
                 (folder / ".gitignore").write_text("*\n")
             if os.access(folder, os.W_OK):
                 return folder
     return None
+
+
+def peek(job: Job, topic: str) -> dict[str, Any] | None:
+    """Read a note that all jobs of this name share, without making a folder."""
+    for root in _roots(job):
+        with contextlib.suppress(OSError):
+            if note := read(Path(root, FOLDER, f"{_name(job)}.{topic}.json")):
+                return note
+    return None
+
+
+def _roots(job: Job) -> tuple[str, str]:
+    return (job.submit_folder or "").strip() or ".", os.path.expanduser("~")
+
+
+def _name(job: Job) -> str:
+    return f"job-{job._label}-{files.digest(*job._place, length=8)}"
 
 
 def read(path: Path, **fields: type) -> dict[str, Any] | None:
@@ -41,13 +59,15 @@ def text_of(**fields: object) -> str:
 class JobNotes:
     """The notes of one job. Where they cannot be written, there are none."""
 
-    def __init__(self, job: Job, scheduler: Scheduler, first_entry: str) -> None:
-        """`first_entry` names a file that release 0.1 would have left for this launch."""
+    def __init__(self, job: Job, scheduler: Scheduler, first_entry: str, count: dict[str, Any] | None) -> None:
+        """`first_entry` names a file that release 0.1 would have left for this launch. `count` is for `peek`."""
         self.job = job
         self.folder = folder_for(job)
-        self._name = f"job-{job.name}-{files.digest(job.cluster, job.submit_folder, length=8)}"
+        self._name = _name(job)
         # Job ids wrap around and are reset. This is 0 for the first job here with its id.
         self.generation = 0
+        if count is not None:
+            self.put(ATTEMPTS, **count)
         self.generation = self._find_generation(scheduler, first_entry)
 
     def get(self, topic: str) -> dict[str, Any]:
@@ -79,7 +99,7 @@ class JobNotes:
         generation = last.get("generation", 0)
         if last and self.job.attempt == 0 == last["attempt"]:
             # Either an earlier launch of this job left the note, or an older job did.
-            start = scheduler.start_time(self.job)
+            start = scheduler._start_time(self.job)
             if start is not None and start != last.get("start") and last["time"] < start:
                 generation += 1
         elif last and self.job.attempt < last["attempt"]:

@@ -21,11 +21,15 @@ def show(work, pairs, goal):
 
 def reports(line, script, **env):
     with tempfile.TemporaryDirectory() as folder:
-        return Cluster(Path(folder)).run(line, HERE / script, env=env).succeeded().reports
+        return Cluster(Path(folder)).run(line, HERE / script, env=env, timeout=1800).succeeded().reports
 
 
 def pairs(line, script, **env):
     return [(report["ours"], report["baseline"]) for report in reports(line, script, **env) if "ours" in report]
+
+
+def sides(rounds, field):
+    return [(report["ours"][field], report["baseline"][field]) for report in rounds]
 
 
 def joining(line, **env):
@@ -59,13 +63,13 @@ def trainer():
 
 def rendezvous():
     for ranks in (8, 64, 512, 2048):
-        rounds = reports(f"$RUN {ranks} {ROUNDS}", "rendezvous.py")
-        memory = statistics.median(report["ours"]["kib"] for report in rounds) / 1024
-        for work, field, goal in [
-            (f"Rendezvous of {ranks:,} ranks", "seconds", "2"),
-            (f"... rank 0's processor time (its memory grows by {memory:.1f} MiB)", "cpu", "none"),
-        ]:
-            show(work, [(report["ours"][field], report["baseline"][field]) for report in rounds], goal)
+        rounds = reports(f"$RUN join {ranks} {ROUNDS}", "rendezvous.py")
+        show(f"Rendezvous of {ranks:,} ranks", sides(rounds, "seconds"), "2")
+        memory = statistics.median(ours for ours, _ in sides(rounds, "kib")) / 1024
+        sockets = "{} sockets against {}".format(*sides(rounds, "sockets")[0])
+        show(f"... rank 0's processor time ({memory:.1f} MiB more, {sockets})", sides(rounds, "cpu"), "none")
+    rounds = reports(f"$RUN connect 512 {ROUNDS}", "rendezvous.py")
+    show("Rendezvous of 512 ranks, and each rank's connection for its group", sides(rounds, "seconds"), "none")
 
 
 def anchor():
@@ -77,14 +81,42 @@ def hosts():
     show("Reading a Slurm step of 65,536 hosts", pairs(f"$RUN {ROUNDS}", "hosts.py"), "0.1")
 
 
-def agreement():
-    rounds = reports(f"srun -N2 -n2 $RUN {ROUNDS}", "agreement.py")
-    show("A 50 ms step, ready for pre-emption or not", [(r["ours"], r["baseline"]) for r in rounds], "1.01")
-    show("The agreement's own time, against that step", [(r["own"], r["baseline"]) for r in rounds], "0.01")
+def signal():
+    rounds = reports(f"$RUN signal 2048 {ROUNDS}", "rendezvous.py")
+    show("A signal to one of 2,048 ranks, known to all", sides(rounds, "seconds"), "0.2 s")
+
+
+def step():
+    run = "srun -N2 --ntasks-per-node=1 $RUN"
+    rounds = reports(f"for round in $(seq {ROUNDS}); do {run} && LIGHTNING_ENVS=off {run}; done", "step.py")
+    times = [report["seconds"] for report in rounds]
+    show("A 20 ms step with shuffled data in workers", list(zip(times[::2], times[1::2], strict=True)), "1.01")
+
+
+def memory():
+    run = "srun -N2 --ntasks-per-node=1 $RUN"
+    growth = reports(f"{run} && LIGHTNING_ENVS=off {run}", "memory.py")
+    ours, baseline = (f"{report['mib']:.1f} MiB, {report['keys']} keys" for report in growth)
+    print(f"| Growth of rank 0 and its store, from step 10,000 to 100,000 | {ours} | {baseline} | | flat |", flush=True)
+
+
+def saves():
+    rounds = reports(f"for round in $(seq {ROUNDS}); do srun -n1 $RUN || exit; done", "saves.py")
+    show("From the warning to a whole 500 MB checkpoint", [(r["stop"], r["plain"]) for r in rounds], "1.1")
+    show("The same, against a save that is synced too", [(r["stop"], r["synced"]) for r in rounds], "none")
+    show("The time that a periodic save of 500 MB holds up training", [(r["held"], r["copy"]) for r in rounds], "1.5")
+
+
+def resume():
+    late, early = (f"LIGHTNING_ENVS_RUN_ID=at-{batch} srun -n1 $RUN {batch}" for batch in (50_000, 2))
+    line = f"for round in $(seq 0 {ROUNDS}); do {late} && {early}; done"
+    times = [report["seconds"] for report in reports(line, "resume.py", LIGHTNING_ENVS_REQUEUE="off")]
+    show("Resuming at batch 50,000 of an epoch", list(zip(times[::2], times[1::2], strict=True)), "1.1, plus 0.5 s")
 
 
 if __name__ == "__main__":
-    rows = {row.__name__: row for row in (join, imports, trainer, rendezvous, anchor, hosts, agreement)}
+    every = (join, imports, trainer, rendezvous, anchor, hosts, signal, step, memory, saves, resume)
+    rows = {row.__name__: row for row in every}
     if unknown := set(sys.argv[1:]) - rows.keys():
         sys.exit(f"Unknown rows: {', '.join(unknown)}. Choose from {', '.join(rows)}.")
     print("| Work | Ours | Baseline | Ratio | Goal |\n|---|---|---|---|---|")

@@ -17,9 +17,15 @@ TESTS = Path(__file__).resolve().parents[1]
 ROOT = TESTS.parent
 BIN = Path(sys.executable).parent
 OPENMPI5 = Path(sys.prefix, "openmpi5")
+INTEL_MPI = Path(sys.prefix, "intel-mpi")
+GRID_ENGINE = Path(sys.prefix, "grid-engine")
 _PATH = f"{BIN}:{os.environ['PATH']}:/usr/sbin"
 _PROGRAMS = ("slurmd", "slurmctld", "srun", "mpirun.openmpi", "mpiexec.hydra", "ip", "nft", "unshare", "script")
-_LAUNCHER_PREFIXES = ("SLURM", "OMPI_", "PMI", "TORCHELASTIC_", "MASTER_", "LIGHTNING_ENVS", "LOCAL_", "BAGUA_")
+_LAUNCHER_PREFIXES = (
+    *("SLURM", "OMPI_", "PMI", "TORCHELASTIC_", "MASTER_", "LIGHTNING_ENVS", "LOCAL_", "BAGUA_", "FLUX_", "PBS_"),
+    *("PALS_", "LSB_", "LSF_", "JSM_", "SGE_", "KUBERNETES_", "PET_", "VC_", "JOB_COMPLETION_", "SM_", "TRAINING_JOB_"),
+    *("CLOUD_ML_", "CLUSTER_SPEC", "AZUREML_", "AWS_BATCH_", "SKYPILOT_"),
+)
 
 
 def without_launchers(environ):
@@ -84,7 +90,10 @@ class Result:
 
 
 class Cluster:
-    """In a shell line, `$RUN` starts the script, and `$BAGUA` is Bagua's launcher."""
+    """In a shell line, `$RUN` starts the script, `$BAGUA` is Bagua's launcher, and `$INTEL` goes before Intel MPI's.
+
+    Slurm or Grid Engine is started if the line has one of their commands.
+    """
 
     def __init__(self, folder, python=sys.executable):
         self.folder = folder
@@ -97,12 +106,15 @@ class Cluster:
         names = {"RUN": str(self._runner(script, {"REPORTS": reports, **(env or {})}))} if script else {}
         if "$BAGUA" in line:
             names["BAGUA"] = f"{sys.executable} {bagua_launcher()}"
+        if "$INTEL" in line:
+            names["INTEL"] = f"env I_MPI_ROOT={INTEL_MPI} PATH={INTEL_MPI}/bin:/run/minicluster/bin:{_PATH}"
         if not any(word in line for word in ("srun", "sbatch", "salloc")):
             cluster = {"NO_SLURM": "1", **cluster}
         environ = {**without_launchers(os.environ), "PATH": _PATH, "HOME": str(self.folder), **cluster, **names}
         environ = {name: value for name, value in environ.items() if value}
         command = [
             TESTS / "cluster/minicluster",
+            *(["env", f"GRID_ENGINE={GRID_ENGINE}", TESTS / "cluster/grid-engine"] if "qsub" in line else []),
             "bash",
             "-c",
             f"{{ {line}\n}} && exit; status=$?; cluster-state >&2; exit $status",
@@ -142,5 +154,5 @@ class Cluster:
         return runner
 
     def _output(self):
-        paths = [self.folder / "stdout", self.folder / "stderr", *sorted(self.folder.glob("slurm-*.out"))]
+        paths = [self.folder / "stdout", self.folder / "stderr", *sorted(self.folder.glob("*.out"))]
         return "".join(path.read_text(errors="replace") for path in paths)

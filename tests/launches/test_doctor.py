@@ -1,7 +1,10 @@
 import json
 
+import pytest
+
 import lightning_envs
 from lightning_envs.cli.doctor import findings, text
+from lightning_envs.cli.main import main
 
 SECRETS = "WANDB_API_KEY=hunter2 SLURM_SECRET=hunter2 OMPI_MCA_secret=hunter2"
 
@@ -37,6 +40,14 @@ def test_help_and_version_load_no_torch(cluster):
     result = cluster.run(line).succeeded()
     assert result.stdout.endswith(f"lightning-envs {lightning_envs.__version__}\n")
     assert "| torch\n" not in result.output
+
+
+@pytest.mark.parametrize("name", ["SAVE_EVERY", "STOP_BEFORE", "STALL", "ON_STALL", "REQUEUE", "RUN_ID"])
+def test_it_refuses_the_settings_that_a_fit_would(monkeypatch, capsys, name):
+    # `doctor` leaves its error there, and later tests would take this process for a failed one.
+    monkeypatch.setattr("sys.last_value", None, raising=False)
+    monkeypatch.setenv(f"LIGHTNING_ENVS_{name}", "1:30")
+    assert (main(["doctor"]), f"LIGHTNING_ENVS_{name}" in capsys.readouterr().err) == (1, True)
 
 
 def ranks(hosts, each):

@@ -67,10 +67,14 @@ def test_rank_zero_never_starts(cluster):
             "rank 1 at the rendezvous (on gpu09)",
         ),
         ("mpiexec.hydra -n 2 bash -c '[ $PMI_RANK = 1 ] && exec sleep 20; exec $RUN'", "rank 1 at the rendezvous"),
-        ("mpiexec.hydra -hosts gpu08,gpu09 -n 2 bash -c '[ $PMI_RANK = 1 ] && exec sleep 20; exec $RUN'", "mpiexec"),
+        (
+            "mpiexec.hydra -hosts gpu08,gpu09 -n 2 bash -c '[ $PMI_RANK = 1 ] && exec sleep 20; exec $RUN'",
+            "rank 1 at the",
+        ),
+        ("mpiexec.hydra -hosts gpu08,gpu09 -n 2 bash -c '[ $PMI_RANK = 0 ] && exec sleep 20; exec $RUN'", "for rank 0"),
         ("torchrun --standalone --nproc-per-node=2 --no-python bash -c '[ $RANK = 0 ] || $RUN'", "10 s for rank 0"),
     ],
-    ids=["openmpi", "mpich-one-host", "mpich", "torchrun"],
+    ids=["openmpi", "mpich-one-host", "mpich", "mpich-rank-0", "torchrun"],
 )
 def test_a_missing_rank_under_other_launchers(cluster, line, message):
     cluster.run(line, JOIN, env=TEN_SECONDS).failed_with("LaunchTimeout", message)

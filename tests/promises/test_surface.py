@@ -21,6 +21,10 @@ SIGNATURES = {
     "MPICHEnvironment": "()",
     "OpenMPIEnvironment": "()",
     "PresetEnvironment": "()",
+    "Scheduler.end_time": "(self, job)",
+    "Scheduler.live_jobs": "(self, names)",
+    "Scheduler.read": "(self, environ)",
+    "Scheduler.requeue": "(self, job)",
     "SlurmNodelistEnvironment": "(auto_requeue=True, requeue_signal=None)",
     "SlurmNodelistEnvironment.job_id": "()",
     "SlurmNodelistEnvironment.job_name": "()",
@@ -37,6 +41,8 @@ SIGNATURES = {
     "shard": "()",
     "share": "(name, make, *, scope='job', keep_in=None, timeout=None)",
     "use_spawn": "()",
+    "should_stop": "()",
+    "requeue": "()",
     "worker_id_and_count": "()",
 }
 SOURCES = sorted((ROOT / "lightning_envs").rglob("*.py"))
@@ -44,7 +50,7 @@ SOURCES = sorted((ROOT / "lightning_envs").rglob("*.py"))
 
 def test_public_names():
     assert sorted(lightning_envs.__all__) == sorted(
-        {"Launch", "Launcher", "LaunchError", "LaunchTimeout", *(name.partition(".")[0] for name in SIGNATURES)}
+        {"Job", "Launch", "Launcher", "LaunchError", "LaunchTimeout", *(name.partition(".")[0] for name in SIGNATURES)}
     )
     assert issubclass(lightning_envs.LaunchError, RuntimeError)
     assert {lightning_envs.LaunchError, TimeoutError} <= set(lightning_envs.LaunchTimeout.__mro__)

@@ -17,13 +17,17 @@ HOOKS = (
 )
 
 
+class Killed(SystemExit):
+    """Stands for SIGKILL: the fit ends where it is, and saves nothing."""
+
+
 class Clock:
-    """Counts the calls of hooks over all attempts, and sends the requeue signal at the chosen ones."""
+    """Counts the calls of hooks over all attempts, and sends the requeue signal, or kills, at the chosen ones."""
 
-    __slots__ = ("calls", "hooks", "stops")
+    __slots__ = ("calls", "hooks", "kills", "stops")
 
-    def __init__(self, stops=(), hooks=HOOKS):
-        self.calls, self.stops, self.hooks = 0, set(stops), hooks
+    def __init__(self, stops=(), hooks=HOOKS, kills=False):
+        self.calls, self.stops, self.hooks, self.kills = 0, set(stops), hooks, kills
 
     def callback(self):
         return pl.callbacks.LambdaCallback(**dict.fromkeys(self.hooks, self.tick))
@@ -31,7 +35,10 @@ class Clock:
     def tick(self, trainer, *_, **__):
         if not trainer.sanity_checking:
             self.calls += 1
-            if self.calls in self.stops:
+            # Before the first save, a kill leaves nothing to go on from.
+            if self.calls in self.stops and self.kills and any(Path().rglob("latest.json")):
+                raise Killed(137)
+            if self.calls in self.stops and not self.kills:
                 signal.raise_signal(signal.SIGUSR1)
 
 

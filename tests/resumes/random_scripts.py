@@ -253,6 +253,7 @@ CALLBACKS = {
         monitor="val", save_top_k=2, save_last=True, save_on_train_epoch_end=False
     ),
     "every": lambda: callbacks.ModelCheckpoint(every_n_train_steps=3, filename="every-{step}"),
+    "epochs": callbacks.ModelCheckpoint,
     "rates": callbacks.LearningRateMonitor,
     "bar": callbacks.TQDMProgressBar,
     "accumulation": lambda: callbacks.GradientAccumulationScheduler({1: 2}),
@@ -281,7 +282,7 @@ def choose(seed):
         "module's hook": one_in(2),
         "estimates steps": one_in(4),
         "scheduler": dice.choice(["step", "epoch", "plateau"]),
-        "callbacks": [name for name in CALLBACKS if one_in(4)],
+        "callbacks": [name for name in CALLBACKS if name != "epochs" and one_in(4)],
     }
     trainer = {
         "max_epochs": 3,

@@ -516,6 +516,71 @@ def test_wandb_goes_on_in_its_run_unless_one_is_named(named):
     assert len(set(ids)) == 1 + named
 
 
+def test_wandb_goes_on_though_the_logger_began_a_run_before_the_fit():
+    wandb = pytest.importorskip("wandb")
+    seen = []
+
+    def script(clock):
+        logger, watched = pl.loggers.WandbLogger(offline=True), torch.nn.Linear(1, 1)
+        held = logger.experiment
+        config = held.config
+        config["site"] = "here"
+        logger.watch(watched, log_graph=False)
+        try:
+            fit(clock, logger=logger)
+        finally:
+            held.log({"after": 1})
+            config["late"] = 1
+            assert wandb.run.config["late"] == 1
+            held.unwatch(watched)
+            seen.append((logger.version, held.id, wandb.run.id, wandb.run.config["site"], wandb.run.summary["after"]))
+            held.finish()
+
+    assert interrupted(script, at_batches(6))[1] == 1
+    assert seen == [(*[seen[0][0]] * 3, "here", 1)] * 2
+    assert wandb.run is None
+
+
+@pytest.mark.parametrize("is_passed", [False, True])
+def test_a_wandb_run_that_the_script_began_is_left_to_it(caplog, is_passed):
+    wandb = pytest.importorskip("wandb")
+    ids = []
+
+    def script(clock):
+        with wandb.init(mode="offline", project="p", resume="allow") as run:
+            ids.append(run.id)
+            logger = pl.loggers.WandbLogger(project="p", experiment=run if is_passed else None)
+            logger.experiment.config["site"] = "here"
+            fit(clock, logger=logger)
+            assert wandb.run.id == ids[-1]
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a wandb run already")
+        interrupted(script, at_batches(6))
+    assert f"began W&B's run {ids[1]} itself, so run {ids[0]} is not continued" in caplog.text
+
+
+def test_a_wandb_run_that_is_gone_does_not_fail_the_resume(caplog, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    ids, init = [], wandb.init
+
+    def refuse_old_runs(**options):
+        if options["id"] is not None:
+            raise wandb.errors.CommError("it was deleted")
+        return init(**options)
+
+    def script(clock):
+        try:
+            fit(clock, logger=pl.loggers.WandbLogger(offline=True))
+        finally:
+            ids.append(wandb.run.id)
+            wandb.finish()
+
+    monkeypatch.setattr(wandb, "init", refuse_old_runs)
+    interrupted(script, at_batches(6))
+    assert (len(set(ids)), f"run {ids[0]} cannot be continued" in caplog.text) == (2, True)
+
+
 def test_a_trainer_inside_a_callback_leaves_the_stop_to_the_outer_one():
     def probe(trainer, module):
         pl.Trainer(max_epochs=1, callbacks=[inner[-1]], **QUIET).fit(Model())

@@ -177,7 +177,7 @@ def test_a_failed_requeue_says_how_to_resume(scontrol, messages, content):
     interrupt(Model(signal_at=("train", 3)))
     assert "not requeued" in messages[-1]
     assert str(next(Path.cwd().rglob("model.ckpt"))) in messages[-1]
-    run_id = messages[-1].partition("LIGHTNING_ENVS_RUN_ID=")[2].partition(",")[0]
+    run_id = messages[-1].partition("LIGHTNING_ENVS_RUN_ID=")[2].split()[0]
     enter({"SLURM_JOB_ID": "99", "LIGHTNING_ENVS_RUN_ID": run_id})
     assert train(Model()).seen[0][1] == 3
 

@@ -7,12 +7,16 @@ UNEVEN     rank 0 has a long validation, and the others a short one
 MANUAL     gradients are gathered by hand
 SHARDED    fsdp2 or deepspeed
 CKPT_PATH  is passed to fit
+HOW        a shell line that STOP runs in place of the signal, in the first attempt only
+PAUSE      seconds that each step takes
+EVERY      a ModelCheckpoint saves at every so many steps
 """
 
 import hashlib
 import json
 import os
 import signal
+import subprocess
 import time
 
 import pytorch_lightning as pl
@@ -54,14 +58,17 @@ class Model(pl.LightningModule):
     def reach(self, hook):
         if hook == HOOK and self.global_rank == int(STOPPING_RANK) and not self.trainer.sanity_checking:
             self.calls += 1
-            if self.calls == int(COUNT):
+            if self.calls == int(COUNT) and "HOW" not in os.environ:
                 signal.raise_signal(signal.SIGTERM)
+            elif self.calls == int(COUNT) and not os.path.exists("interrupted"):
+                subprocess.run(f"touch interrupted; OWN_PID={os.getpid()}; {os.environ['HOW']}", shell=True)
 
     def loss(self, x):
         return (self.net(x) - x.sum(1, keepdim=True)).square().mean()
 
     def training_step(self, batch, index):
         self.reach("training")
+        time.sleep(float(os.environ.get("PAUSE", 0)))
         report(rank=self.global_rank, epoch=self.current_epoch, samples=batch[0].tolist())
         self.log("loss", loss := self.loss(batch[1]), on_step=False, on_epoch=True, sync_dist=True, batch_size=2)
         if self.automatic_optimization:
@@ -126,6 +133,9 @@ if __name__ == "__main__":
     options |= json.loads(os.environ.get("TRAINER", "{}"))
     if "SHARDED" in os.environ:
         options["strategy"] = sharded_strategy(os.environ["SHARDED"])
+    if "EVERY" in os.environ:
+        saving = pl.callbacks.ModelCheckpoint("saved", every_n_train_steps=int(os.environ["EVERY"]))
+        options |= {"enable_checkpointing": True, "callbacks": [saving]}
     trainer, model = pl.Trainer(**options), Model()
     trainer.fit(model, ckpt_path=os.environ.get("CKPT_PATH"))
     values = [getattr(each, "to_local", each.clone)().tolist() for each in model.state_dict().values()]

@@ -1,8 +1,12 @@
 import importlib
+import socket
 import subprocess
 import sys
 
 import pytest
+
+from tests.unit.environs import preset
+from tests.unit.forked import FORK
 
 
 @pytest.fixture(params=["pytorch_lightning", "lightning.pytorch", "lightning_fabric", "lightning.fabric"])
@@ -38,3 +42,13 @@ def python():
         return done
 
     return run
+
+
+@pytest.fixture
+def by_hand():
+    """Makes the variables of a forked rank. None of those outlives the test."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    yield lambda rank, size, **more: preset(rank, size, **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, **more})
+    for process in FORK.active_children():
+        process.kill()

@@ -104,7 +104,7 @@ def test_bagua_node_rank(environ):
         (srun(SLURM_JOB_ID="7;ls"), "SLURM_JOB_ID="),
         (srun(SLURM_STEP_TASKS_PER_NODE="2(x3)"), "add up to 4"),
         (torchrun(2, 7, node=1, nodes=3, **VIRTUAL), "--log-dir"),
-        ({"LIGHTNING_ENVS": "slrum"}, "LIGHTNING_ENVS='slrum' .* auto, off, independent, bagua"),
+        ({"LIGHTNING_ENVS": "slrum"}, "LIGHTNING_ENVS='slrum' .* auto, off, independent, .*bagua"),
         (openmpi(LIGHTNING_ENVS="slurm"), "slurm did not start this process"),
     ],
 )
@@ -135,13 +135,6 @@ def test_a_bad_address_is_refused_only_when_the_ranks_meet(environ, message):
 def test_addresses(typed, meant):
     launch = detect(srun(MASTER_ADDR=typed, MASTER_PORT=" 1234\r"))
     assert (launch.main_address, launch.main_port) == (meant, 1234)
-
-
-@pytest.mark.parametrize("value", ["soon", "0", "-5", "nan", "inf", "10m"])
-def test_bad_timeout(value):
-    enter({"LIGHTNING_ENVS_TIMEOUT": value})
-    with pytest.raises(LaunchError, match=f"LIGHTNING_ENVS_TIMEOUT='{value}' .* positive number of seconds"):
-        timeout_seconds()
 
 
 @pytest.mark.parametrize(("value", "seconds"), [("", 1800), (" 2.5\r", 2.5)])

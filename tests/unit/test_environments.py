@@ -16,7 +16,7 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 
 import lightning_envs
 from lightning_envs import LaunchError, SlurmNodelistEnvironment
-from tests.unit.environs import LSF, bagua, batch, enter, hydra, openmpi, preset, srun, torchrun, without
+from tests.unit.environs import bagua, batch, enter, hydra, openmpi, preset, srun, torchrun, without
 
 LAUNCHES = {
     "slurm": ("SlurmNodelistEnvironment", srun(rank=3)),
@@ -181,12 +181,6 @@ def test_left_to_lightning(build, environ, class_name):
     runner = build()
     assert_stock(runner, class_name)
     assert (runner.world_size, dict(os.environ)) == (1, before)
-
-
-def test_lsf_is_left_to_lightning(tmp_path):
-    (tmp_path / "ranks").write_text(f"launch\n{socket.gethostname()}\n")
-    enter({**LSF, **openmpi()})
-    assert_stock(pl.Trainer(), "LSFEnvironment")
 
 
 def test_xla_is_left_to_lightning():

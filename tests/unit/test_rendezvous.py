@@ -1,7 +1,6 @@
 """Several ranks as real processes on loopback. These need neither root nor a cluster."""
 
 import json
-import multiprocessing
 import os
 import random
 import signal
@@ -11,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -19,76 +19,12 @@ import torch.distributed as dist
 import lightning_envs as envs
 from lightning_envs.core.deadline import Deadline
 from lightning_envs.core.route import derive_ports
-from lightning_envs.rendezvous import coordinator, group
+from lightning_envs.rendezvous import coordinator, group, store
 from lightning_envs.resilience.agreement import Agreement
-from lightning_envs.session import session
-from tests.unit.environs import enter, preset, srun
+from tests.unit.environs import srun
+from tests.unit.forked import Rank, layout, meet, run, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-FORK = multiprocessing.get_context("fork")
-
-
-class Rank:
-    """A process that calls `work`. Its outcome is the value, the exception as text, or the signal that ended it."""
-
-    def __init__(self, work, environ):
-        self._results, sending = FORK.Pipe(duplex=False)
-        self.process = FORK.Process(target=self._run, args=(work, environ, sending), daemon=True)
-        self.process.start()
-        sending.close()
-
-    @staticmethod
-    def _run(work, environ, sending):
-        enter({"LIGHTNING_ENVS_TIMEOUT": "30", **environ})
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        try:
-            sending.send(work())
-        except BaseException as error:
-            sending.send(f"{type(error).__name__}: {error}")
-            # A forked process runs no exit handlers.
-            session().relay._send(os.getpid())
-
-    def outcome(self, seconds=60):
-        try:
-            assert self._results.poll(seconds), "it hangs"
-            return self._results.recv()
-        except EOFError:
-            self.process.join(10)
-            return signal.Signals(-self.process.exitcode)
-
-
-@pytest.fixture(autouse=True)
-def _no_rank_is_left():
-    yield
-    for process in FORK.active_children():
-        process.kill()
-
-
-@pytest.fixture
-def by_hand():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    return lambda rank, size, **more: preset(rank, size, **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, **more})
-
-
-def run(work, environs):
-    return [rank.outcome() for rank in [Rank(work, environ) for environ in environs]]
-
-
-def meet():
-    return session().meet(envs.current(), Deadline.start())
-
-
-def layout():
-    launch = meet().launch
-    return launch.node_rank, launch.num_nodes, launch.local_world_size, launch.even
-
-
-def wait_for(name):
-    deadline = Deadline(30)
-    while not Path(name).exists():
-        assert not deadline.passed, f"{name} never came"
-        time.sleep(0.01)
 
 
 def test_the_nodes_are_worked_out(by_hand):
@@ -184,6 +120,7 @@ def test_a_process_group_forms_on_the_store(by_hand):
     assert run(work, [by_hand(rank, 3) for rank in range(3)]) == [6, 6, 6]
 
 
+@pytest.mark.usefixtures("by_hand")
 def test_a_port_that_is_taken_is_passed_over():
     job = os.getpid()
     taken = derive_ports(f"slurm/{job}/0/0")[0]
@@ -205,6 +142,7 @@ def test_contradictions_end_all_ranks(by_hand, places, message):
     assert all(message in outcome for outcome in run(layout, [by_hand(*place) for place in places]))
 
 
+@pytest.mark.usefixtures("by_hand")
 def test_an_error_before_the_rendezvous_reaches_the_others():
     modes = enumerate(["auto", "nonsense"])
     outcomes = run(
@@ -273,3 +211,26 @@ def test_all_ranks_stop_at_one_boundary(by_hand, seed):
 
     (boundary,) = set(run(work, [by_hand(rank, 3) for rank in range(3)]))
     assert 20 <= boundary < 5000
+
+
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_an_agreement_is_silent_and_leaves_nothing_in_the_store(monkeypatch, by_hand, is_asked):
+    """It also outlasts the longest wait that torch can count."""
+    monkeypatch.setattr(store, "LONGEST_SECONDS", 0.2)
+    monkeypatch.setattr(store, "_SECONDS_PAST_A_TURN", 0.05)
+
+    def work():
+        rendezvous = meet()
+        agreement = Agreement(rendezvous, "fit")
+        with patch.object(store.StoreClient, "peek") as peek:
+            time.sleep(0.6)
+        envs.share("all have waited", int)
+        stops = agreement.stops_at(1, asks=is_asked)
+        agreement.close()
+        envs.share("all have closed", int)
+        keys = [f"{topic}/{rank}" for topic in ("asked", "furthest") for rank in range(2)] + ["reports", "askers"]
+        left = [key for key in keys if rendezvous.client.peek(f"{agreement._key}/{key}") is not None]
+        envs.share("all have looked", int)
+        return stops, peek.call_count, [key for key in left if not (is_asked and key.startswith("asked/"))]
+
+    assert run(work, [by_hand(rank, 2) for rank in range(2)]) == [(is_asked, 0, [])] * 2

@@ -14,6 +14,7 @@ import lightning_envs
 from lightning_envs import LaunchError
 from lightning_envs.cli.doctor import findings
 from lightning_envs.integration import joining, patches, shape
+from lightning_envs.launchers.detection import Launchers
 from tests.unit.environs import batch, detect, enter, hydra, openmpi, preset, srun, torchrun
 
 
@@ -69,6 +70,24 @@ def test_row_4_spawn_is_refused(build, strategy):
     enter(srun())
     with pytest.raises(LaunchError, match=r'strategy="ddp"'):
         build(strategy=strategy)
+
+
+@pytest.mark.parametrize("devices", [1, "auto"])
+@pytest.mark.parametrize(
+    ("environ", "stock"),
+    [(srun((1, 1), 1, SLURM_NTASKS_PER_NODE=1), "SLURMEnvironment"), (torchrun(1, 2, 0, 1), "TorchElasticEnvironment")],
+)
+def test_row_4_one_spawned_child_a_node_is_left_to_lightning(build, environ, stock, devices):
+    enter(environ)
+    runner = build(strategy="ddp_spawn", devices=devices, num_nodes=2)
+    assert (type(runner.strategy.cluster_environment).__name__, runner.world_size) == (stock, 2)
+
+
+@pytest.mark.parametrize(("environ", "devices"), [(srun((1, 1)), 2), ({**batch(), **openmpi(1, 2, 0, 1)}, 1)])
+def test_row_4_spawn_is_refused_where_stock_would_repeat_a_rank(build, environ, devices):
+    enter(environ)
+    with pytest.raises(LaunchError, match=r'strategy="ddp"'):
+        build(strategy="ddp_spawn", devices=devices, num_nodes=2)
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "deepspeed"])
@@ -245,3 +264,13 @@ def test_doctor_warns_of_tasks_that_cannot_see_their_peers_gpus():
 def test_a_passed_environment_asks_for_one_job():
     enter(srun((1, 1), rank=1))
     assert pl.Trainer(devices=1, plugins=[lightning_envs.SlurmNodelistEnvironment()]).world_size == 2
+
+
+def test_launchers_are_asked_again_only_once_a_variable_has_changed(build, monkeypatch):
+    asked, detect = [], Launchers.detect
+    monkeypatch.setattr(Launchers, "detect", lambda *each: asked.append(1) or detect(*each))
+    build()
+    asked.clear()
+    assert (build().world_size, asked) == (1, [])
+    enter(srun())
+    assert build().world_size == 4

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import lightning_envs
 from lightning_envs.api import place, process_group
-from lightning_envs.cli.doctor import findings
+from lightning_envs.cli.doctor import findings, job
 from lightning_envs.core import settings
 from lightning_envs.core.deadline import Deadline
 from lightning_envs.core.errors import LaunchError
@@ -40,6 +40,7 @@ def shown_variables() -> dict[str, str]:
 def examine(seconds: float) -> dict[str, Any] | None:
     """Return the report on rank 0, and None on the others."""
     variables = shown_variables()
+    settings.check()
     if session().registered.entries():
         # An environment class can be asked only once Lightning is there.
         importlib.import_module("lightning_fabric")
@@ -73,7 +74,8 @@ def examine(seconds: float) -> dict[str, Any] | None:
         "ok": True,
         "launcher": launch.launcher,
         "reason": reason,
-        "job": _describe_job(),
+        "platform": launch.reader or launch.launcher,
+        "job": (own_job := session().job()) and job.describe(session().scheduler(), own_job),
         "world_size": launch.world_size,
         "num_nodes": launch.num_nodes,
         "address": launch.main_address,
@@ -87,15 +89,6 @@ def examine(seconds: float) -> dict[str, Any] | None:
         "warnings": [*findings.warnings(ranks), *session().plugins.faults],
         "trainer": findings.trainer_arguments(launch, ranks[0]["visible_gpus"]),
     }
-
-
-def _describe_job() -> dict[str, Any] | None:
-    scheduler = session().scheduler()
-    if (job := session().job()) is None:
-        return None
-    end = scheduler.end_time(job)
-    seconds_left = None if end is None else round(end - time.time())
-    return {"scheduler": scheduler.name, "name": job.name, "attempt": job.attempt, "seconds_left": seconds_left}
 
 
 @contextlib.contextmanager

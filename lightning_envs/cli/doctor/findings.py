@@ -24,7 +24,11 @@ def why_chosen(launch: Launch, environ: Environ) -> str:
     for name, launcher in launchers.all().items():
         with contextlib.suppress(LaunchError):
             # One with no marks of its own only reads the variables of the chosen one.
-            if name != launch.launcher and any(launcher._task_marks(environ)) and launchers.read(name, environ):
+            if (
+                name not in (launch.launcher, launch.reader)
+                and any(launcher._task_marks(environ))
+                and launchers.read(name, environ)
+            ):
                 outer.append(name)
     return chosen._explain(launch) + (f", and it runs inside {' and '.join(outer)}" if outer else "")
 

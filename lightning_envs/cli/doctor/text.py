@@ -12,8 +12,9 @@ _MOST_ROWS = 32
 
 def render(report: dict[str, Any]) -> str:
     facts = [
-        ["launcher", f"{report['launcher'] or 'none'} ({report['reason']})"],
+        ["launcher", f"{report['platform'] or 'none'} ({report['reason']})"],
         ["job", _job(report["job"])],
+        *_prospects(report["job"]),
         ["processes", f"{report['world_size']} on {report['num_nodes']} node{'s' * (report['num_nodes'] != 1)}"],
         ["address", f"{endpoint(report['address'], report['port'])} ({report['address_source']})"],
         ["versions", ", ".join(f"{name} {version}" for name, version in report["versions"].items())],
@@ -35,6 +36,15 @@ def _job(job: dict[str, Any] | None) -> str:
         return "no scheduler"
     left = "no known end" if job["seconds_left"] is None else f"{timedelta(seconds=job['seconds_left'])} left"
     return f"{job['scheduler']} {job['name']}, attempt {job['attempt'] + 1}, {left}"
+
+
+def _prospects(job: dict[str, Any] | None) -> list[list[str]]:
+    words = {True: "yes", False: "no", None: "perhaps"}
+    return (
+        [[topic.replace("_", " "), f"{words[job[topic]]} ({why})"] for topic, why in job["reasons"].items()]
+        if job
+        else []
+    )
 
 
 def _rows(ranks: list[dict[str, Any]]) -> list[list[str]]:

@@ -80,6 +80,13 @@ def set_model_checkpoint_states(trainer: Any, saved: dict[str, dict[str, Any]]) 
         vars(callback).update(state)
 
 
+def outputs(trainer: Any) -> list[object]:
+    """Where the script has told its checkpoints and logs to go. Call this before the fit's set-up."""
+    names = [getattr(each, name) for each in _model_checkpoints(trainer) for name in ("dirpath", "filename")]
+    names += [vars(each).get(name) for each in trainer.loggers for name in ("_name", "_version", "_root_dir")]
+    return [name for name in names if isinstance(name, str | os.PathLike)]
+
+
 def rewind_pruned_layers(trainer: Any) -> None:
     """Once ModelPruning has done this, its copy of the first weights shares their memory, which later rewinds show."""
     for callback in trainer.callbacks:

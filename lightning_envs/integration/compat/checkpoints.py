@@ -27,7 +27,7 @@ def global_step_of(trainer: Any, path: Any, options: dict[str, Any]) -> int:
             first = min(folder.glob("*model_states.pt"))
             return int(torch.load(first, "cpu", mmap=True, weights_only=False)["global_step"])
         return int(load(os.path.join(path, "meta.pt") if os.path.isdir(path) else path, **options)["global_step"])
-    except (OSError, KeyError, ValueError, pickle.UnpicklingError):
+    except (OSError, KeyError, ValueError, EOFError, RuntimeError, pickle.UnpicklingError):
         return -1
 
 
@@ -40,24 +40,93 @@ def is_loading(trainer: Any) -> bool:
     return bool(trainer._checkpoint_connector._loaded_checkpoint)
 
 
+def is_sharded(trainer: Any) -> bool:
+    """The strategy saves and loads the weights and the optimizers in its own way."""
+    return inherits(type(trainer.strategy), "FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy")
+
+
+def is_asynchronous(trainer: Any) -> bool:
+    return inherits(type(trainer.strategy.checkpoint_io), "AsyncCheckpointIO")
+
+
 def save(trainer: Any, path: str) -> None:
-    """A rank that fails still joins Lightning's barrier, so that the others do not wait there for ever."""
-    strategy, failures = trainer.strategy, []
-    write = strategy.save_checkpoint
+    _dump(trainer, path, trainer.strategy.save_checkpoint)
+    # Such a plugin returns before it has written. Its one thread works in order, and is needed again.
+    if is_asynchronous(trainer) and (executor := (plugin := trainer.strategy.checkpoint_io)._executor) is not None:
+        executor.submit(bool).result()
+        if (error := plugin._error) is not None:
+            plugin._error = None
+            raise error
 
-    def noting_failure(*args: Any, **kwargs: Any) -> None:
+
+def save_by(trainer: Any, path: str, instead: Callable[[dict[str, Any]], None]) -> None:
+    """Where Lightning would only call `torch.save`, call `instead`."""
+    plugin = trainer.strategy.checkpoint_io
+    # An override may write further files, or read the one that it has written.
+    savers = [getattr(type(each).save_checkpoint, "__qualname__", "") for each in (trainer, trainer.strategy, plugin)]
+    if savers != [f"{name}.save_checkpoint" for name in ("Trainer", "Strategy", "TorchCheckpointIO")]:
+        save(trainer, path)
+        return
+    write = plugin.save_checkpoint
+
+    def divert(checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         try:
-            write(*args, **kwargs)
-        except (OSError, RuntimeError) as error:
-            failures.append(error)
+            instead(checkpoint)
+        except Exception:
+            # Lightning has its own ways with what cannot be pickled, and names a full disk better than torch's writer.
+            write(checkpoint, *args, **kwargs)
 
-    with shadowing(strategy, "save_checkpoint", noting_failure):
-        trainer.save_checkpoint(path, weights_only=False)
-    if failures:
-        raise failures[0]
-    # An asynchronous plugin returns before it has written.
-    if inherits(type(strategy.checkpoint_io), "AsyncCheckpointIO"):
-        strategy.checkpoint_io.teardown()
+    with shadowing(plugin, "save_checkpoint", divert):
+        save(trainer, path)
+
+
+def dump(trainer: Any, receive: Callable[[dict[str, Any]], None]) -> None:
+    """Make a checkpoint in memory, less what a sharded strategy saves in its own way. All ranks call this."""
+    left_out = ("state_dict", "optimizer_states") if is_sharded(trainer) else ()
+
+    def write(checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        receive({key: value for key, value in checkpoint.items() if key not in left_out})
+
+    with contextlib.ExitStack() as stack:
+        if left_out:
+            stack.enter_context(shadowing(trainer.strategy, "optimizer_state", lambda _: {}))
+        _dump(trainer, "", write)
+
+
+def _dump(trainer: Any, path: str, write: Callable[..., None]) -> None:
+    """A rank that fails still joins Lightning's barrier, so that the others do not wait there for ever."""
+    with shadowing(trainer.strategy, "save_checkpoint", write):
+        try:
+            trainer.save_checkpoint(path, weights_only=False)
+        except Exception:
+            trainer.strategy.barrier("Trainer.save_checkpoint")
+            raise
+
+
+def around_writes(
+    trainer: Any, before: Callable[[str], None], after: Callable[[dict[str, Any], str], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Tell of each checkpoint that is written, with its path."""
+    write = trainer.strategy.save_checkpoint
+
+    def telling(checkpoint: dict[str, Any], filepath: Any, *args: Any, **kwargs: Any) -> None:
+        before(str(filepath))
+        write(checkpoint, filepath, *args, **kwargs)
+        after(checkpoint, str(filepath))
+
+    return shadowing(trainer.strategy, "save_checkpoint", telling)
+
+
+def changing_loads(
+    trainer: Any, change: Callable[[dict[str, Any]], dict[str, Any]]
+) -> contextlib.AbstractContextManager[None]:
+    load = trainer.strategy.load_checkpoint
+    return shadowing(trainer.strategy, "load_checkpoint", lambda *args, **kwargs: change(load(*args, **kwargs)))
+
+
+def read_own(trainer: Any, path: str) -> Any:
+    plugin = trainer.strategy.checkpoint_io
+    return _trusting(getattr(plugin, "checkpoint_io", plugin).load_checkpoint, path)
 
 
 def restore_own_checkpoint(restore: Callable[..., None], connector: Any, path: str) -> None:
@@ -73,6 +142,11 @@ def leniently(module: Any, is_lenient: bool) -> Iterator[None]:
 
 def restore_again(trainer: Any, path: str) -> None:
     _trusting(trainer._checkpoint_connector.restore, path)
+
+
+def forget_path(trainer: Any) -> None:
+    """A ModelCheckpoint never deletes the file that the fit was resumed from, as it would have in peace."""
+    trainer._checkpoint_connector._ckpt_path = None
 
 
 def _trusting(load: Callable[..., Any], *args: Any) -> Any:

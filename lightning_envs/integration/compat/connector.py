@@ -20,6 +20,8 @@ _KINDS = {
     "ParallelStrategy": shape.Strategy.DDP,
     "Strategy": shape.Strategy.SINGLE,
 }
+# In the order in which Lightning tries them, before mpi4py.
+_STOCK_ENVIRONMENTS = ("TorchElasticEnvironment", "SLURMEnvironment", "LSFEnvironment")
 
 
 class Connector:
@@ -48,6 +50,15 @@ class Connector:
 
     def stock_local_environment(self) -> Any:
         return vars(sys.modules[type(self._connector).__module__])["LightningEnvironment"]()
+
+    def stock_finds_mpi(self) -> bool:
+        return bool(vars(sys.modules[type(self._connector).__module__])["MPIEnvironment"].detect())
+
+    def stock_would_follow(self, ours: type) -> bool:
+        """Tell whether stock Lightning would take its ranks from the launcher that this class of ours stands for."""
+        names = vars(sys.modules[type(self._connector).__module__])
+        found = next((names[name] for name in _STOCK_ENVIRONMENTS if names[name].detect()), None)
+        return self.stock_finds_mpi() if found is None else issubclass(ours, found)
 
     @property
     def uses_xla(self) -> bool:

@@ -47,6 +47,11 @@ def wrap_launching(
     wrap_all(package, "launching", arounds)
 
 
+def wrap_progress(package: str, *, call_hook: Around, save: Around) -> None:
+    paths = {"trainer.call:_call_lightning_module_hook": call_hook, "trainer.trainer:Trainer.save_checkpoint": save}
+    wrap_all(package, "watching", paths)
+
+
 @contextlib.contextmanager
 def on_one_device(trainer: Any) -> Iterator[None]:
     """Give the Trainer for a while the strategy that it would have had without us, on this rank's device."""

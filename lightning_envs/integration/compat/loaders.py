@@ -31,6 +31,11 @@ def source(trainer: Any, stage: str) -> Any:
     return data_source.instance if data_source.is_module() else None
 
 
+def passed(trainer: Any) -> Any:
+    """What the script gave `fit` to train on: loaders, or their source."""
+    return trainer.fit_loop._data_source.instance
+
+
 def will_build(trainer: Any, stage: str) -> bool:
     loop = _loop(trainer, stage)
     is_due = loop._should_reload_train_dl if stage == TRAINING else loop._should_reload_val_dl

@@ -6,13 +6,33 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning_envs.core.log import log
-from lightning_envs.integration.compat.patching import inherits, shadowing
+from lightning_envs.integration.compat.patching import UnknownLightning, inherits, is_wrapped, shadowing, wrap_all
 
 _KINDS = ("CSVLogger", "TensorBoardLogger", "MLFlowLogger", "WandbLogger")
+_BEGUN = "_lightning_envs_began"
+
+
+def note_who_begins_runs(package: str) -> None:
+    """Afterwards, nothing tells a W&B run that the logger began from one that it took over from the script."""
+    if not is_wrapped(package, "loggers"):
+        with contextlib.suppress(UnknownLightning):
+            wrap_all(package, "loggers", {"loggers.wandb:WandbLogger.experiment": _note_a_beginning})
+
+
+def _note_a_beginning(original: Callable[[Any], Any], logger: Any) -> Any:
+    had_run = getattr(logger, "_experiment", None) is not None or _current_wandb_run() is not None
+    run = original(logger)
+    if not had_run and run is _current_wandb_run():
+        vars(logger)[_BEGUN] = True
+    return run
+
+
+def _current_wandb_run() -> Any:
+    return getattr(sys.modules.get("wandb"), "run", None)
 
 
 def identities(trainer: Any) -> list[dict[str, Any]]:
@@ -28,8 +48,13 @@ def tables(trainer: Any) -> list[bytes | None]:
     return [_table(logger) if kind == "CSVLogger" else None for logger, kind in _with_kinds(trainer.loggers)]
 
 
-def go_on(trainer: Any, saved: list[dict[str, Any]], saved_tables: list[bytes | None]) -> list[Any]:
-    """Call this before the loggers are first used. Return those that must not be told the hyperparameters again."""
+def go_on(
+    trainer: Any, saved: list[dict[str, Any]], saved_tables: list[bytes | None], *, keeps_later_rows: bool
+) -> list[Any]:
+    """Call this before the loggers are first used. Return those that must not be told the hyperparameters again.
+
+    Rows that were logged after the save are dropped if their steps will be trained again.
+    """
     log_dir, final = getattr(trainer.loggers[0], "log_dir", None) if trainer.loggers else None, []
     for number, ((logger, kind), earlier) in enumerate(zip(_with_kinds(trainer.loggers), saved, strict=False)):
         if kind is None or kind != earlier["kind"] or earlier["version"] is None:
@@ -37,12 +62,12 @@ def go_on(trainer: Any, saved: list[dict[str, Any]], saved_tables: list[bytes | 
         if kind == "MLFlowLogger":
             final += [logger] * (trainer.is_global_zero and _go_on_in_mlflow(logger, earlier["version"]))
         elif kind == "WandbLogger":
-            _go_on_in_wandb(logger, earlier["version"])
+            _go_on_in_wandb(logger, earlier["version"], is_rank_zero=trainer.is_global_zero)
         else:
             _go_on_in_folder(logger, kind, earlier)
         if kind == "CSVLogger" and trainer.is_global_zero:
             is_same_file = (logger.version, _folder(logger, kind)) == (earlier["version"], earlier["folder"])
-            _keep_rows(logger, (is_same_file and _table(logger)) or saved_tables[number])
+            _keep_rows(logger, (is_same_file and keeps_later_rows and _table(logger)) or saved_tables[number])
     if log_dir is not None and getattr(trainer.profiler, "dirpath", None) == log_dir:
         trainer.profiler.dirpath = trainer.loggers[0].log_dir
     return final
@@ -122,15 +147,52 @@ def _has_just_made_its_run(logger: Any) -> bool:
     return not is_scripts and not run.data.metrics and "mlflow.source.name" in run.data.tags
 
 
-def _go_on_in_wandb(logger: Any, run: str) -> None:
-    if logger._wandb_init.get("id") or os.environ.get("WANDB_RUN_ID"):
+def _go_on_in_wandb(logger: Any, run: str, *, is_rank_zero: bool) -> None:
+    if not is_rank_zero or logger._wandb_init.get("id") or os.environ.get("WANDB_RUN_ID"):
         return
-    if logger._experiment is None:
-        logger._id = logger._wandb_init["id"] = run
-    elif logger.version != run:
+    begun = logger._experiment or _current_wandb_run()
+    if begun is None:
+        _open_wandb_run(logger, run)
+    elif begun.id == run:
+        return
+    elif begun is _current_wandb_run() and vars(logger).get(_BEGUN):
+        _replace_wandb_run(logger, run)
+    else:
         log.warning(
-            "The script began W&B's run %s before the fit, so run %s is not continued. To keep one run, pass "
-            "id=lightning_envs.run_id().",
-            logger.version,
+            "The script began W&B's run %s itself, so run %s is not continued. To keep one run, pass "
+            'id=lightning_envs.run_id() and resume="allow" to wandb.init.',
+            begun.id,
             run,
         )
+
+
+def _open_wandb_run(logger: Any, run: str) -> Any:
+    logger._experiment, logger._id, logger._wandb_init["id"] = None, run, run
+    try:
+        return logger.experiment
+    except Exception as error:
+        log.warning("W&B's run %s cannot be continued, so a new one begins: %s", run, error)
+        logger._id = logger._wandb_init["id"] = None
+        return logger.experiment
+
+
+def _replace_wandb_run(logger: Any, run: str) -> None:
+    """The script used the logger before the fit, say to watch the model or to add to the config."""
+    begun = logger._experiment
+    config, watching = begun.config.as_dict(), getattr(begun, "_torch_history", None)
+    config.pop("_wandb", None)
+    begun.finish()
+    continued = _open_wandb_run(logger, run)
+    continued.config.update(config, allow_val_change=True)
+    continued._torch_history = watching
+    _forward(begun.config, continued.config)
+    _forward(begun, continued)
+
+
+def _forward(finished: object, successor: object) -> None:
+    """The script may have kept objects of the first run, which would refuse to log now."""
+    methods = {
+        "__getattribute__": lambda _, name: getattr(successor, name),
+        "__setattr__": lambda _, name, value: setattr(successor, name, value),
+    }
+    object.__setattr__(finished, "__class__", type(type(finished).__name__, (type(finished),), methods))

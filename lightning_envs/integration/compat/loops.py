@@ -1,10 +1,13 @@
 """Where the fit loop is, and how to put it there again."""
 
 import contextlib
+import math
 import signal
 import sys
 from collections.abc import Iterator
 from typing import Any
+
+from lightning_envs.integration.compat.patching import inherits
 
 
 def is_accumulating(trainer: Any) -> bool:
@@ -13,6 +16,18 @@ def is_accumulating(trainer: Any) -> bool:
 
 def batches_done(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop.batch_progress.current.ready)
+
+
+def seconds_to_go(trainer: Any, seconds_a_batch: float) -> float:
+    """Until the nearest of `max_epochs`, `max_steps` and `max_time`; infinite if none of them tells."""
+    limits = [each.time_remaining() for each in trainer.callbacks if inherits(type(each), "Timer")]
+    if trainer.max_epochs not in (None, -1):
+        epochs = trainer.max_epochs - trainer.current_epoch
+        limits.append((epochs * trainer.num_training_batches - batches_done(trainer)) * seconds_a_batch)
+    if trainer.max_steps != -1:
+        batches_a_step = trainer.accumulate_grad_batches / max(1, len(trainer.optimizers))
+        limits.append((trainer.max_steps - trainer.global_step) * batches_a_step * seconds_a_batch)
+    return float(min((each for each in limits if each is not None), default=math.inf))
 
 
 def set_batches_done(trainer: Any, count: int) -> None:

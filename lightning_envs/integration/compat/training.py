@@ -55,6 +55,8 @@ def wrap_training(
     run_validation: Around,
     run_validation_batch: Around,
     end_validation_loader: Around,
+    save_for_script: Around,
+    save: Around,
 ) -> None:
     for path in _NAMES:
         lookup(package, path)
@@ -81,5 +83,7 @@ def wrap_training(
             f"{_VALIDATION_LOOP}.run": run_validation,
             f"{_VALIDATION_LOOP}._evaluation_step": run_validation_batch,
             f"{_VALIDATION_LOOP}._store_dataloader_outputs": end_validation_loader,
+            "callbacks.model_checkpoint:ModelCheckpoint._save_checkpoint": save_for_script,
+            "trainer.trainer:Trainer.save_checkpoint": save,
         },
     )

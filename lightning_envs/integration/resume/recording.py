@@ -1,10 +1,10 @@
 """One rank's state between two batches of a fit, beyond Lightning's checkpoint."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
-from lightning_envs.integration.compat import callbacks, loggers, loops, metrics
-from lightning_envs.integration.compat.patching import inherits
+from lightning_envs.integration.compat import callbacks, checkpoints, loggers, loops, metrics
 from lightning_envs.integration.resume.data import Data
 from lightning_envs.integration.resume.epoch_starts import EpochStarts
 from lightning_envs.integration.resume.script import Script
@@ -12,6 +12,8 @@ from lightning_envs.integration.resume.validation import Rewind
 from lightning_envs.resilience import attributes, model_state, plain, torch_internals
 from lightning_envs.resilience.guard import Guard
 from lightning_envs.resilience.randomness import Generators, States
+
+_UNCHECKED = "the save is from before an epoch's first batch, so a sampler's own state could not be checked"
 
 
 class Recording:
@@ -24,6 +26,7 @@ class Recording:
         self._before_validation: tuple[dict[str, Any], Rewind] | None = None
         # By loader: the step up to which a validation that was cut short has logged its batches.
         self.validation_logged: dict[int, int] = {}
+        self.is_at_first_batch = True
         self._flaws: list[str] = []
 
     def start(self, earlier: States) -> None:
@@ -35,7 +38,15 @@ class Recording:
     @property
     def keeps_gradients(self) -> bool:
         """A strategy that shards them keeps them out of our reach."""
-        return not inherits(type(self._trainer.strategy), "FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy")
+        return not checkpoints.is_sharded(self._trainer)
+
+    @property
+    def would_notice_another_order(self) -> bool:
+        """Before a sampler's first index there is nothing to compare with."""
+        trainer = self._trainer
+        if self.data is None or self.is_at_first_batch or loops.batches_done(trainer):
+            return True
+        return self.data.is_checked or bool(trainer.num_training_batches <= trainer.accumulate_grad_batches)
 
     def enter_validation(self) -> None:
         script = Script(self._trainer)
@@ -58,6 +69,13 @@ class Recording:
             return loggers.muted(self._trainer.loggers)
         return contextlib.nullcontext()
 
+    @contextlib.contextmanager
+    def keeping_random_states(self) -> Iterator[None]:
+        generators = Script(self._trainer).generators()
+        states = generators.read()
+        yield
+        generators.write(states)
+
     def state(self, *, is_finished: bool) -> dict[str, Any]:
         """All ranks call this."""
         trainer, module, script = self._trainer, self._trainer.lightning_module, Script(self._trainer)
@@ -71,18 +89,20 @@ class Recording:
             "start": self._random_at_start,
             "model_checkpoints": callbacks.model_checkpoint_states(trainer),
             "groups": model_state.group_names(module, trainer.optimizers),
+            "rates": [group.get("lr") for group in model_state.groups_of(trainer.optimizers)],
             "buffers": model_state.own_buffers(module, drift=moment["shares_buffers"] is False),
             "epoch_starts": self.epoch_starts.state(script),
             "lists": {**dict.fromkeys(lists), **plain.values(script.roots, lists)},
             # Rank 0's serves all, as its weights do.
             "pruned": dict(pruned) if trainer.is_global_zero else dict.fromkeys(pruned),
         }
-        data, state["data"] = state["data"], None
+        data, state["data"], flaws = state["data"], None, list(self._flaws)
         if not is_finished:
             state["gathered"], state["validation_logged"] = metrics.gathered(trainer), self.validation_logged
-            state["buckets"], state["gradients"] = self._bucket_order(), self._gradients()
+            state["buckets"], state["gradients"] = self._bucket_order(flaws), self._gradients()
             state["data"] = self.data and {**data, **self.data.state()}
-        return {**state, "flaws": self._flaws}
+            flaws += [_UNCHECKED] * (not self.would_notice_another_order)
+        return {**state, "flaws": flaws}
 
     def _moment(self, script: Script) -> dict[str, Any]:
         """The part that a validation changes."""
@@ -96,17 +116,17 @@ class Recording:
             "data": self.data.before_validation() if self.data else None,
         }
 
-    def _bucket_order(self) -> list[str] | None:
+    def _bucket_order(self, flaws: list[str]) -> list[str] | None:
         """The sum of two ranks' gradients does not depend on it."""
         if self._trainer.world_size < 3:
             return None
         if getattr(self._trainer.strategy.model, "static_graph", False):
-            self._flaws = [*self._flaws, "with static_graph=True, DDP rounds its first sums differently"]
+            flaws.append("with static_graph=True, DDP rounds its first sums differently")
             return None
         try:
             return torch_internals.bucket_order(self._trainer.strategy.model)
         except AttributeError as error:
-            self._flaws = [*self._flaws, f"DDP may round its first sum differently on this torch ({error})"]
+            flaws.append(f"DDP may round its first sum differently on this torch ({error})")
             return None
 
     def _gradients(self) -> dict[str, Any] | None:

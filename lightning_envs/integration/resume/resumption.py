@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lightning_envs.core.log import log
+from lightning_envs.integration import bases
 from lightning_envs.integration.compat import approximate, callbacks, checkpoints, loaders, loops, metrics
 from lightning_envs.integration.resume.data import Data
 from lightning_envs.integration.resume.epoch_starts import HOOK
@@ -134,8 +135,14 @@ class _Exact(Resumption):
             callbacks.rewind_pruned_layers(trainer)
         if self._guard.by_rank_zero("the second load", hooks_ran or self._lacks_optimizers, any):
             model_state.set_groups(self._module, trainer.optimizers, state["groups"])
-            with checkpoints.leniently(self._module, bool(pruned)), model_state.keeping_parameters(self._module):
+            with (
+                checkpoints.leniently(self._module, bool(pruned)),
+                model_state.keeping_parameters(self._module),
+                bases.loading(trainer, self._save),
+            ):
                 checkpoints.restore_again(trainer, self._save.path)
+        if "base" in self._save.record:
+            checkpoints.forget_path(trainer)
         model_state.set_pruned(self._module, pruned)
         self._flaws += self._recording.epoch_starts.put_back(state["epoch_starts"])
         script = Script(trainer)
@@ -143,6 +150,10 @@ class _Exact(Resumption):
             if type(own := vars(self._module).get(path[1])) is list and not own:
                 own.extend(items or ())
                 self._flaws += [f"the list {path[1]} is too large to save, or holds other objects"] * (items is None)
+        # A scheduler may have stepped since the script saved, and a sharded strategy loads the optimizers itself.
+        if self._save.record.get("base_stamps") is not None:
+            for group, rate in zip(model_state.groups_of(trainer.optimizers), state["rates"], strict=False):
+                group["lr"] = rate
         model_state.set_modes(self._module, state["modes"])
         model_state.set_buffers(self._module, state["buffers"])
         model_state.set_metric_states(script.roots, state["torchmetrics"])

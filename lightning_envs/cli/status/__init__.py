@@ -1,0 +1,1 @@
+"""`lightning-envs status`. It imports no torch."""

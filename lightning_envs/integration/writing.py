@@ -1,0 +1,48 @@
+"""A periodic save that a thread of rank 0 is writing."""
+
+import atexit
+import contextlib
+import os
+import signal
+from collections.abc import Callable
+
+from lightning_envs.api import watching
+from lightning_envs.core.deadline import Background, Deadline
+from lightning_envs.core.errors import LaunchTimeout
+from lightning_envs.core.log import log
+
+_SECONDS_TO_WRITE = 6 * 3600.0
+_SECONDS_IN_SILENCE = 2.0
+
+
+class Writing:
+    def __init__(self, folder: str, write: Callable[[], None]) -> None:
+        self._folder = folder
+        self._pid = os.getpid()
+        self._deadline = Deadline(_SECONDS_TO_WRITE)
+        self._thread = Background(write)
+        # A thread that wakes from a call into torch as Python exits aborts the process.
+        atexit.register(self.wait_for_last_save)
+
+    def wait_for_save(self) -> None:
+        """The watchdog knows a save by the word in a function's name."""
+        with watching.saving():
+            has_ended = self._thread.wait(self._deadline.left)
+        atexit.unregister(self.wait_for_last_save)
+        if not has_ended:
+            raise LaunchTimeout(
+                f"A save in {self._folder} was not written within {_SECONDS_TO_WRITE / 3600:g} hours.\n"
+                "Check that file system."
+            )
+        self._thread.result()
+
+    def wait_for_last_save(self) -> None:
+        """After an exception. Lightning ignores both signals by then, or only takes note of them."""
+        if os.getpid() != self._pid:
+            return
+        with contextlib.ExitStack() as stack:
+            if not self._thread.wait(_SECONDS_IN_SILENCE):
+                log.warning("Waiting for a save in %s. Ctrl-C or SIGTERM ends the process without it.", self._folder)
+                for number in filter(signal.getsignal, (signal.SIGINT, signal.SIGTERM)):
+                    stack.callback(signal.signal, number, signal.signal(number, signal.SIG_DFL))
+            self.wait_for_save()

@@ -1,0 +1,1 @@
+"""Notice that no rank is getting anywhere, and name the one that the others wait for."""
