@@ -7,11 +7,14 @@ from dataclasses import replace
 
 from lightning_envs.core import commands, variables
 from lightning_envs.core.deadline import Deadline
+from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.launch import Launch, alone
 from lightning_envs.core.route import Route
 from lightning_envs.core.variables import Environ
 from lightning_envs.launchers import pmi
 from lightning_envs.launchers.base import Launcher, Listen
+
+_SECONDS_TO_ASK = 60
 
 
 class FluxRun(Launcher):
@@ -63,7 +66,20 @@ class FluxRun(Launcher):
         if route.hosts:
             return route
         # A container may lack the command, and `-o pmi=none` takes PMI away.
-        if shutil.which("flux") is None and variables.text(os.environ, "PMI_FD"):
+        if shutil.which("flux") is not None:
+            return replace(route, hosts=(_rank_zeros_host(deadline),), source="rank 0's host, from `flux job taskmap`")
+        if variables.text(os.environ, "PMI_FD"):
             return self._shell.route_to_rank_zero(launch, route, deadline, listen)
-        host = commands.ask("flux", "job", "taskmap", "--hostname=0", os.environ["FLUX_JOB_ID"].strip())
-        return replace(route, hosts=(host,) * variables.is_host(host), source="rank 0's host, from `flux job taskmap`")
+        return route
+
+
+def _rank_zeros_host(deadline: Deadline) -> str:
+    """PMI cannot stand in for a command that fails: every rank would have to take part."""
+    command = "flux", "job", "taskmap", "--hostname=0", os.environ["FLUX_JOB_ID"].strip()
+    host, failure = commands.insist(*command, deadline=Deadline(min(_SECONDS_TO_ASK, deadline.left)))
+    if not variables.is_host(host):
+        raise LaunchError(
+            f"Flux did not tell where rank 0 runs: {failure or f'`flux job taskmap` printed {host[:200]!r}'}\n"
+            "Set MASTER_ADDR to its host, for every rank."
+        )
+    return host

@@ -11,8 +11,11 @@ from pytorch_lightning.plugins import environments
 
 import lightning_envs
 from lightning_envs import LaunchError
+from lightning_envs.core.deadline import Deadline
 from lightning_envs.launchers import blaunch, hostfile, sagemaker
 from lightning_envs.launchers.detection import NO_LAUNCHER
+from lightning_envs.rendezvous import bootstrap
+from lightning_envs.session import session
 from tests.unit import platforms
 from tests.unit.environs import batch, detect, enter, hydra, openmpi, preset, srun, torchrun, without
 from tests.unit.platforms import POD
@@ -134,6 +137,25 @@ def test_pals_is_imitated_by_slurm_and_flux_but_may_run_in_a_batch_script(be):
 
 def test_skypilot_on_slurm(be):
     assert detect({**batch(), **be("skypilot")}).world_size == 2
+
+
+def flux_route(be, script, seconds):
+    enter(be("flux"))
+    Path("flux").write_text(f"#!/bin/sh\n{script}\n")
+    launch = lightning_envs.current()
+    return bootstrap.find_route(launch, session().launchers.of(launch), Deadline(seconds), listen=None)
+
+
+def test_flux_is_asked_again_after_a_failure(be):
+    assert flux_route(be, "[ -e asked ] && echo gpu09 || { touch asked; exit 1; }", 30).hosts == ("gpu09",)
+
+
+@pytest.mark.parametrize(
+    ("script", "cause"), [("echo no such job >&2; exit 1", "failed: no such job"), ("echo a b", "printed 'a b'")]
+)
+def test_fluxs_own_error_is_passed_on(be, script, cause):
+    with pytest.raises(LaunchError, match=f"{cause}\nSet MASTER_ADDR"):
+        flux_route(be, script, 0.2)
 
 
 def test_a_flux_batch_script_is_one_task():
