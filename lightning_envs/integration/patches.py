@@ -10,7 +10,7 @@ import torch.distributed as dist
 from lightning_envs.api import guarding
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.integration import shape
-from lightning_envs.integration.compat import launching, loggers, patching
+from lightning_envs.integration.compat import launching, patching
 from lightning_envs.integration.compat.connector import Connector
 from lightning_envs.launchers.detection import NO_LAUNCHER
 from lightning_envs.runs import membership
@@ -44,8 +44,6 @@ def attach(package: str) -> None:
     except patching.UnknownLightning as error:
         warn_of_unknown_lightning(error)
         return
-    if package != fabric:
-        loggers.note_who_begins_runs(package)
     guarding.expect_a_warning()
     if package == fabric and session().launchers.are_loaded():
         _set_early_rank(package)

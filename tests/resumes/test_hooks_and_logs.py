@@ -541,23 +541,27 @@ def test_wandb_goes_on_though_the_logger_began_a_run_before_the_fit():
     assert wandb.run is None
 
 
-@pytest.mark.parametrize("is_passed", [False, True])
-def test_a_wandb_run_that_the_script_began_is_left_to_it(caplog, is_passed):
+@pytest.mark.filterwarnings("ignore:There is a wandb run already")
+@pytest.mark.parametrize(("is_passed", "named"), [(False, False), (True, False), (False, True)])
+def test_a_wandb_run_that_the_script_began_goes_on_unless_it_is_named(caplog, is_passed, named):
     wandb = pytest.importorskip("wandb")
-    ids = []
+    seen = []
 
     def script(clock):
-        with wandb.init(mode="offline", project="p", resume="allow") as run:
-            ids.append(run.id)
-            logger = pl.loggers.WandbLogger(project="p", experiment=run if is_passed else None)
-            logger.experiment.config["site"] = "here"
-            fit(clock, logger=logger)
-            assert wandb.run.id == ids[-1]
+        options = {"project": "p", "group": "g", "name": "n", "tags": ["t"], "config": {"site": "here"}}
+        with wandb.init(mode="offline", id=f"attempt{attempt()}" if named else None, **options) as run:
+            try:
+                fit(clock, logger=pl.loggers.WandbLogger(experiment=run if is_passed else None))
+            finally:
+                run.log({"after": 1})
+                now = wandb.run
+                seen.append(now.id)
+                assert (run.id, now.project, now.group, now.name, now.tags) == (now.id, "p", "g", "n", ("t",))
+                assert (now.offline, now.config["site"], now.summary["after"]) == (True, "here", 1)
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "There is a wandb run already")
-        interrupted(script, at_batches(6))
-    assert f"began W&B's run {ids[1]} itself, so run {ids[0]} is not continued" in caplog.text
+    interrupted(script, at_batches(6))
+    assert (len(seen), len(set(seen)), "is not continued" in caplog.text) == (2, 1 + named, named)
+    assert wandb.run is None
 
 
 def test_a_wandb_run_that_is_gone_does_not_fail_the_resume(caplog, monkeypatch):

@@ -6,33 +6,14 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from lightning_envs.core.log import log
-from lightning_envs.integration.compat.patching import UnknownLightning, inherits, is_wrapped, shadowing, wrap_all
+from lightning_envs.integration.compat import wandb_runs
+from lightning_envs.integration.compat.patching import inherits, shadowing
 
 _KINDS = ("CSVLogger", "TensorBoardLogger", "MLFlowLogger", "WandbLogger")
-_BEGUN = "_lightning_envs_began"
-
-
-def note_who_begins_runs(package: str) -> None:
-    """Afterwards, nothing tells a W&B run that the logger began from one that it took over from the script."""
-    if not is_wrapped(package, "loggers"):
-        with contextlib.suppress(UnknownLightning):
-            wrap_all(package, "loggers", {"loggers.wandb:WandbLogger.experiment": _note_a_beginning})
-
-
-def _note_a_beginning(original: Callable[[Any], Any], logger: Any) -> Any:
-    had_run = getattr(logger, "_experiment", None) is not None or _current_wandb_run() is not None
-    run = original(logger)
-    if not had_run and run is _current_wandb_run():
-        vars(logger)[_BEGUN] = True
-    return run
-
-
-def _current_wandb_run() -> Any:
-    return getattr(sys.modules.get("wandb"), "run", None)
 
 
 def identities(trainer: Any) -> list[dict[str, Any]]:
@@ -62,7 +43,8 @@ def go_on(
         if kind == "MLFlowLogger":
             final += [logger] * (trainer.is_global_zero and _go_on_in_mlflow(logger, earlier["version"]))
         elif kind == "WandbLogger":
-            _go_on_in_wandb(logger, earlier["version"], is_rank_zero=trainer.is_global_zero)
+            if trainer.is_global_zero:
+                wandb_runs.go_on(logger, earlier["version"])
         else:
             _go_on_in_folder(logger, kind, earlier)
         if kind == "CSVLogger" and trainer.is_global_zero:
@@ -145,54 +127,3 @@ def _has_just_made_its_run(logger: Any) -> bool:
     active, run = sys.modules["mlflow"].active_run(), logger._mlflow_client.get_run(logger._run_id)
     is_scripts = not logger._initialized or (active is not None and active.info.run_id == logger._run_id)
     return not is_scripts and not run.data.metrics and "mlflow.source.name" in run.data.tags
-
-
-def _go_on_in_wandb(logger: Any, run: str, *, is_rank_zero: bool) -> None:
-    if not is_rank_zero or logger._wandb_init.get("id") or os.environ.get("WANDB_RUN_ID"):
-        return
-    begun = logger._experiment or _current_wandb_run()
-    if begun is None:
-        _open_wandb_run(logger, run)
-    elif begun.id == run:
-        return
-    elif begun is _current_wandb_run() and vars(logger).get(_BEGUN):
-        _replace_wandb_run(logger, run)
-    else:
-        log.warning(
-            "The script began W&B's run %s itself, so run %s is not continued. To keep one run, pass "
-            'id=lightning_envs.run_id() and resume="allow" to wandb.init.',
-            begun.id,
-            run,
-        )
-
-
-def _open_wandb_run(logger: Any, run: str) -> Any:
-    logger._experiment, logger._id, logger._wandb_init["id"] = None, run, run
-    try:
-        return logger.experiment
-    except Exception as error:
-        log.warning("W&B's run %s cannot be continued, so a new one begins: %s", run, error)
-        logger._id = logger._wandb_init["id"] = None
-        return logger.experiment
-
-
-def _replace_wandb_run(logger: Any, run: str) -> None:
-    """The script used the logger before the fit, say to watch the model or to add to the config."""
-    begun = logger._experiment
-    config, watching = begun.config.as_dict(), getattr(begun, "_torch_history", None)
-    config.pop("_wandb", None)
-    begun.finish()
-    continued = _open_wandb_run(logger, run)
-    continued.config.update(config, allow_val_change=True)
-    continued._torch_history = watching
-    _forward(begun.config, continued.config)
-    _forward(begun, continued)
-
-
-def _forward(finished: object, successor: object) -> None:
-    """The script may have kept objects of the first run, which would refuse to log now."""
-    methods = {
-        "__getattribute__": lambda _, name: getattr(successor, name),
-        "__setattr__": lambda _, name, value: setattr(successor, name, value),
-    }
-    object.__setattr__(finished, "__class__", type(type(finished).__name__, (type(finished),), methods))
