@@ -103,14 +103,14 @@ def test_building_a_trainer_does_not_start_cuda(start):
     [
         ("0 training 40", {"WORKERS": 2}),
         ("0 training 7", {"MANUAL": 1}),
-        ("0 validation 3", {"UNEVEN": 1, "trainer": {"val_check_interval": 3, "accumulate_grad_batches": 2}}),
+        ("0 validation 3", {"LONG": "rank 0", "trainer": {"val_check_interval": 3, "accumulate_grad_batches": 2}}),
         ("0 training 9", {"trainer": {"precision": "16-mixed", "strategy": "ddp"}}),
     ],
     ids=["pinned memory", "gradients gathered by hand", "in a validation", "mixed precision"],
 )
 def test_an_exact_resume_with_dropout(stop, said):
     said = {**said, "trainer": {"accelerator": "cuda", "limit_train_batches": 25, **said.get("trainer", {})}}
-    if "UNEVEN" in said:
+    if "LONG" in said:
         said["trainer"] |= {"limit_train_batches": 4, "max_epochs": 1}
     launch(1, stop=stop, **said)
     resumed = launch(1, **said)

@@ -55,8 +55,6 @@ class Boundaries:
 
     def run_validation(self, run: Callable[[], Any]) -> Any:
         recording = self._fit.recording
-        if loops.is_accumulating(self._trainer) and not recording.keeps_gradients:
-            return run()
         self._loader, self._validation_batches, self.is_validating = self._batch, 0, True
         recording.enter_validation()
         try:
@@ -73,7 +71,7 @@ class Boundaries:
         """Never a loader's first, so that a hook which must be called has some results to work on."""
         if not self._validation_batches:
             self._fit.guard.enter_stretch(self._loader + _A_LOADER)
-        elif self._fit.guard.stops_at(self._loader + self._validation_batches, in_stretch=True):
+        elif self._fit.guard.stops_in_stretch(self._loader + self._validation_batches):
             raise _Stop
         self._validation_batches += 1
 
@@ -94,6 +92,5 @@ class Boundaries:
             self._timer.close()
 
     def _follow(self, stage: str, *, again: bool = False) -> None:
-        has_all_state = self._fit.recording.keeps_gradients or not loops.is_accumulating(self._trainer)
-        if self._saver.base is not None and has_all_state:
+        if self._saver.base is not None and not self._fit.recording.would_lose_gradients:
             self._saver.follow(stage, again=again)

@@ -68,6 +68,10 @@ class StoreClient:
     def put(self, key: str, value: object) -> None:
         self.store.set(self.prefix + key, encode(value))
 
+    def put_first(self, key: str, value: object) -> Any:
+        """Put the value unless there is one, and return the one that counts."""
+        return decode(self.store.compare_set(self.prefix + key, "", encode(value)))
+
     def put_many(self, values: dict[str, object]) -> None:
         for keys in _batches(list(values)):
             texts = [encode(values[key]) for key in keys]

@@ -11,7 +11,6 @@ or, in a large job, on the delegate of its host.
 import contextlib
 import math
 import threading
-from collections.abc import Callable
 
 from lightning_envs.core import files
 from lightning_envs.core.deadline import Background, Deadline, timeout_seconds
@@ -22,8 +21,6 @@ from lightning_envs.rendezvous.store import StoreClient, Unreachable
 
 # Reported by a rank that has finished training.
 _NEVER = 2**200
-# A rank that has not entered a stretch by then is taken to have none.
-_SECONDS_TO_ENTER = 2.0
 # When a delegate has finished training, its followers are about to, and need no connections of their own.
 _SECONDS_TO_FINISH_TOO = 0.2
 
@@ -31,7 +28,7 @@ _SECONDS_TO_FINISH_TOO = 0.2
 class Agreement:
     def __init__(self, rendezvous: Rendezvous, name: str) -> None:
         self._client = rendezvous.client
-        self._key = f"{rendezvous.nonce}/stop/{name}"
+        self.key = f"{rendezvous.nonce}/stop/{name}"
         self._rank = rendezvous.launch.rank
         self._world_size = rendezvous.launch.world_size
         self._neighbours = rendezvous.neighbours
@@ -39,39 +36,27 @@ class Agreement:
         self._lock = threading.Lock()
         self._passed = 0
         self._asked = False
-        self._held = False
+        self.is_holding = False
         self._has_own_connection = False
         self._closed = threading.Event()
         self._watching = Background(lambda: self._watch(rendezvous.gather(files.digest(name))))
 
-    def stops_at(self, boundary: int, *, asks: bool, passes: bool = True) -> bool:
+    def stops_at(self, boundary: int, *, asks: bool) -> bool:
         """Call this at every boundary, with numbers that rise and mean the same on all ranks."""
+        return boundary > self.furthest(boundary, asks=asks)
+
+    def furthest(self, boundary: int, *, asks: bool, passes: bool = True) -> int:
+        """The last boundary that any rank passes, which is out of reach until a stop is asked for."""
         with self._lock:
-            if not (self._held or self._asked):
+            if not (self.is_holding or self._asked):
                 if not asks:
                     self._passed = boundary if passes else self._passed
-                    return False
+                    return _NEVER
                 self._asked = True
-                self._free([f"{self._key}/asked/{rank}" for rank in self._neighbours])
+                self._free([f"{self.key}/asked/{rank}" for rank in self._neighbours])
         if not self._watching.wait(seconds := timeout_seconds()):
             raise LaunchTimeout(f"The ranks did not agree on where to stop within {seconds:g} s; one may have died.")
-        return boundary > self._watching.result()
-
-    def enter(self, end: int) -> None:
-        """Begin a stretch whose length may differ between ranks, such as a validation. `end` is its last boundary."""
-        with contextlib.suppress(RuntimeError):
-            self._client.count(f"{self._key}/{end}/entered")
-
-    def wait_at(self, end: int, stops: Callable[[], bool]) -> None:
-        """Wait for the others, or for a stop. Beyond here this rank may block in a collective, and could not stop."""
-        patience = Deadline.start()
-        with contextlib.suppress(RuntimeError):
-            done = self._client.count(f"{self._key}/{end}/done")
-            while done < self._world_size and not (stops() or self._held or patience.passed):
-                if patience.elapsed > _SECONDS_TO_ENTER and done >= self._client.count(f"{self._key}/{end}/entered", 0):
-                    return
-                patience.pause(max(0.05, self._world_size / 1000))
-                done = self._client.count(f"{self._key}/{end}/done", 0)
+        return self._watching.result()
 
     def close(self) -> None:
         """A thread that wakes from a call into torch as Python exits aborts the process."""
@@ -91,14 +76,14 @@ class Agreement:
         self._watching.wait(patience.left)
 
     def _keys_of(self, rank: int) -> list[str]:
-        return [f"{self._key}/{topic}/{rank}" for topic in ("asked", "furthest")]
+        return [f"{self.key}/{topic}/{rank}" for topic in ("asked", "furthest")]
 
     def _free(self, keys: list[str]) -> Background[None]:
         """End the waits for these keys. In the background, since a call that never returns may hold the connection."""
         return Background(lambda: self._client.put_many(dict.fromkeys(keys, _NEVER)))
 
     def _tell_all(self, client: StoreClient, topic: str, value: int) -> None:
-        client.put_many({f"{self._key}/{topic}/{rank}": value for rank in range(self._world_size)})
+        client.put_many({f"{self.key}/{topic}/{rank}": value for rank in range(self._world_size)})
 
     def _watch(self, party: Delegate | Channel) -> int:
         self._party = party
@@ -123,14 +108,14 @@ class Agreement:
             party.close()
         party.tell(True)
         own = self._hold()
-        if (self._asked or party.followers) and client.count(f"{self._key}/askers") == 1:
+        if (self._asked or party.followers) and client.count(f"{self.key}/askers") == 1:
             self._tell_all(client, "asked", True)
         reports = {self._rank: own, **dict(party.collect(timeout_seconds()))}
-        client.enlist(f"{self._key}/passed", *reports.values())
-        if client.count(f"{self._key}/reports", len(reports)) == self._world_size:
-            if min(passed := client.enlisted(f"{self._key}/passed")) < _NEVER:
+        client.enlist(f"{self.key}/passed", *reports.values())
+        if client.count(f"{self.key}/reports", len(reports)) == self._world_size:
+            if min(passed := client.enlisted(f"{self.key}/passed")) < _NEVER:
                 self._tell_all(client, "furthest", max(passed))
-            client.delete(*(f"{self._key}/{name}" for name in ("askers", "passed", "reports")))
+            client.delete(*(f"{self.key}/{name}" for name in ("askers", "passed", "reports")))
         return self._hear_furthest(client, party, list(reports))
 
     def _hear_furthest(self, client: StoreClient, party: Delegate, ranks: list[int]) -> int:
@@ -146,7 +131,7 @@ class Agreement:
     def _hold(self) -> int:
         """Hold this rank at its next boundary, and return the last that it has passed."""
         with self._lock:
-            self._held = True
+            self.is_holding = True
         return _NEVER if self._closed.is_set() else self._passed
 
     def _connect(self) -> StoreClient:

@@ -11,6 +11,7 @@ from lightning_envs.rendezvous.exchange import Post
 from lightning_envs.rendezvous.rendezvous import Rendezvous
 from lightning_envs.resilience.agreement import Agreement
 from lightning_envs.resilience.signals import Signals
+from lightning_envs.resilience.stretch import Stretch
 from lightning_envs.resilience.time_limit import TimeLimit
 from lightning_envs.schedulers.base import Scheduler
 
@@ -36,37 +37,39 @@ class Guard:
         self.is_rank_zero = rendezvous is None or rendezvous.launch.rank == 0
         self.margin = (settings.stop_before() or scheduler._margin(job)) if self.is_rank_zero else None
         self._agreement: Agreement | None = None
+        self._stretch: Stretch | None = None
         self._patience: Deadline | None = None
 
     def watch(self, name: str) -> None:
         if self.rendezvous is not None:
             self._agreement = Agreement(self.rendezvous, name)
 
-    def stops_at(self, boundary: int, *, in_stretch: bool = False, passes: bool = True) -> bool:
+    def stops_at(self, boundary: int) -> bool:
         """Call this at every boundary, with numbers that rise and mean the same on all ranks."""
-        if self.margin and not self.signals.received and self.time_limit.is_within(self.margin):
-            self.signals.received.add(TIME_IS_UP)
-        asks = bool(self.signals.received)
-        if asks and in_stretch:
-            self._patience = self._patience or Deadline(_SECONDS_TO_END_A_STRETCH)
-            asks = self._patience.passed
-        return asks if self._agreement is None else self._agreement.stops_at(boundary, asks=asks, passes=passes)
+        asks = self._asks()
+        return asks if self._agreement is None else self._agreement.stops_at(boundary, asks=asks)
 
     def enter_stretch(self, end: int) -> None:
         """Ranks may pass different numbers of boundaries before `end`."""
-        if self._agreement is not None:
-            self._agreement.enter(end)
+        if self.rendezvous is not None and self._agreement is not None:
+            self._stretch = Stretch(self.rendezvous, self._agreement, end)
+
+    def stops_in_stretch(self, boundary: int, *, passes: bool = True) -> bool:
+        if asks := self._asks():
+            self._patience = self._patience or Deadline(_SECONDS_TO_END_A_STRETCH)
+            asks = self._patience.passed
+        return asks if self._stretch is None else self._stretch.stops_at(boundary, asks=asks, passes=passes)
 
     def stops_at_end_of_stretch(self, end: int) -> bool:
-        if self._agreement is None:
+        if self._stretch is None:
             return False
-        self._agreement.wait_at(end, lambda: self.stops_at(end, in_stretch=True, passes=False))
-        return self.stops_at(end, in_stretch=True)
+        self._stretch.wait_at_end(lambda: self.stops_in_stretch(end, passes=False))
+        return self.stops_in_stretch(end)
 
     def close(self) -> None:
         if self._agreement is not None:
             self._agreement.close()
-            self._agreement = None
+            self._agreement = self._stretch = None
 
     def by_rank_zero(self, topic: str, data: object, decide: Callable[[list[Any]], Any]) -> Any:
         """Once all ranks are here, call `decide` on rank 0 with the data of all, and return its result everywhere."""
@@ -84,3 +87,8 @@ class Guard:
     def wait_for_all(self, topic: str) -> None:
         if self.rendezvous is not None:
             self.rendezvous.ask(topic, None, lambda posts: [None] * len(posts), Deadline(_SECONDS_FOR_THE_SCRIPT))
+
+    def _asks(self) -> bool:
+        if self.margin and not self.signals.received and self.time_limit.is_within(self.margin):
+            self.signals.received.add(TIME_IS_UP)
+        return bool(self.signals.received)

@@ -33,7 +33,14 @@ def test_the_same_weights_and_metrics(ranks, stops, trainer, variables):
 
 def test_a_long_validation_on_one_rank_is_cut_off_while_gradients_are_pending():
     trainer = {**CPU, "use_distributed_sampler": False, "limit_train_batches": 4, "max_epochs": 1}
-    said = {"trainer": {**trainer, "val_check_interval": 3, "accumulate_grad_batches": 2}, "UNEVEN": 1}
+    said = {"trainer": {**trainer, "val_check_interval": 3, "accumulate_grad_batches": 2}, "LONG": "rank 0"}
+    first = launch(2, stop="0 validation 3", **said)
+    assert 2 < max(report.get("validated", 0) for report in first.reports) < 20
+    assert launch(2, **said).results == launch(2, folder="stock", **said).results
+
+
+def test_a_slow_rank_need_not_catch_up_in_a_validation():
+    said = {"trainer": {**CPU, "limit_train_batches": 2, "max_epochs": 1}, "LONG": "all"}
     first = launch(2, stop="0 validation 3", **said)
     assert 2 < max(report.get("validated", 0) for report in first.reports) < 20
     assert launch(2, **said).results == launch(2, folder="stock", **said).results

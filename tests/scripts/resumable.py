@@ -3,7 +3,7 @@
 STOP       "RANK HOOK COUNT": that rank signals itself at that call of the hook
 LOADER     shuffled, sequential, subset, stream or stateful
 TRAINER    JSON keyword arguments for Trainer
-UNEVEN     rank 0 has a long validation, and the others a short one
+LONG       "rank 0" or "all": whose validation is long. It is slow on the rank of STOP
 MANUAL     gradients are gathered by hand
 SHARDED    fsdp2 or deepspeed
 CKPT_PATH  is passed to fit
@@ -81,7 +81,7 @@ class Model(pl.LightningModule):
 
     def validation_step(self, batch, index):
         self.reach("validation")
-        if "UNEVEN" in os.environ and self.calls:
+        if "LONG" in os.environ and self.calls:
             report(validated=index)
             time.sleep(0.3)
         self.log("val", self.loss(batch[1]), sync_dist=True, batch_size=2)
@@ -101,8 +101,8 @@ class Model(pl.LightningModule):
         return data.DataLoader(dataset, batch_size=2, shuffle=kind == "shuffled", sampler=sampler, **options)
 
     def val_dataloader(self):
-        is_long = "UNEVEN" in os.environ and self.global_rank == 0
-        return data.DataLoader(data.Subset(Samples(), range(60 if is_long else 4)), 2)
+        is_long = os.environ.get("LONG") in ("all", f"rank {self.global_rank}")
+        return data.DataLoader(data.Subset(Samples(), range(60 if is_long else 4)), 1 if is_long else 2)
 
 
 def sharded_strategy(kind):

@@ -229,7 +229,7 @@ def test_an_agreement_is_silent_and_leaves_nothing_in_the_store(monkeypatch, by_
         agreement.close()
         envs.share("all have closed", int)
         keys = [f"{topic}/{rank}" for topic in ("asked", "furthest") for rank in range(2)] + ["reports", "askers"]
-        left = [key for key in keys if rendezvous.client.peek(f"{agreement._key}/{key}") is not None]
+        left = [key for key in keys if rendezvous.client.peek(f"{agreement.key}/{key}") is not None]
         envs.share("all have looked", int)
         return stops, peek.call_count, [key for key in left if not (is_asked and key.startswith("asked/"))]
 

@@ -14,6 +14,7 @@ from lightning_envs.resilience.guard import Guard
 from lightning_envs.resilience.randomness import Generators, States
 
 _UNCHECKED = "the save is from before an epoch's first batch, so a sampler's own state could not be checked"
+_LOST_GRADIENTS = "a validation was cut short between two accumulated batches, and sharded gradients cannot be saved"
 
 
 class Recording:
@@ -36,9 +37,9 @@ class Recording:
         self._random_at_start = generators.read()
 
     @property
-    def keeps_gradients(self) -> bool:
+    def would_lose_gradients(self) -> bool:
         """A strategy that shards them keeps them out of our reach."""
-        return not checkpoints.is_sharded(self._trainer)
+        return checkpoints.is_sharded(self._trainer) and loops.is_accumulating(self._trainer)
 
     @property
     def would_notice_another_order(self) -> bool:
@@ -102,6 +103,7 @@ class Recording:
             state["buckets"], state["gradients"] = self._bucket_order(flaws), self._gradients()
             state["data"] = self.data and {**data, **self.data.state()}
             flaws += [_UNCHECKED] * (not self.would_notice_another_order)
+            flaws += [_LOST_GRADIENTS] * self.would_lose_gradients
         return {**state, "flaws": flaws}
 
     def _moment(self, script: Script) -> dict[str, Any]:
@@ -131,9 +133,9 @@ class Recording:
 
     def _gradients(self) -> dict[str, Any] | None:
         """None where they are rank 0's."""
-        module = self._trainer.lightning_module
-        if not self.keeps_gradients or (module.automatic_optimization and not loops.is_accumulating(self._trainer)):
+        trainer, module = self._trainer, self._trainer.lightning_module
+        if checkpoints.is_sharded(trainer) or (module.automatic_optimization and not loops.is_accumulating(trainer)):
             return {}
         gradients = model_state.gradients(module)
         are_alike = self._guard.by_rank_zero("the gradients", plain.checksum(gradients), lambda c: len({*c}) == 1)
-        return None if are_alike and not self._trainer.is_global_zero else gradients
+        return None if are_alike and not trainer.is_global_zero else gradients
