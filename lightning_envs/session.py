@@ -99,7 +99,7 @@ class Session:
         if membership.recall() is None and now == self._variables_with_no_runtime:
             return True
         with contextlib.suppress(LaunchError):
-            if not self.launchers.hidden() and self.launch() is NO_LAUNCHER and self.scheduler().name is None:
+            if self.scheduler().name is None and not self.launchers.hidden() and self.launch() is NO_LAUNCHER:
                 if self.launchers.are_loaded() and not roles.is_worker_of_a_server():
                     self._variables_with_no_runtime = now
                 return True
@@ -182,8 +182,11 @@ class Session:
                 self.relay.hold(lambda deadline: self._connect(launch, deadline).report_failure(failure, deadline))
             raise
 
+    def has_happened(self, event: Hashable) -> bool:
+        return event in self._said
+
     def first_time(self, event: Hashable) -> bool:
-        is_first = event not in self._said
+        is_first = not self.has_happened(event)
         self._said.add(event)
         return is_first
 

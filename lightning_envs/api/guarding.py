@@ -18,17 +18,21 @@ if TYPE_CHECKING:
     from lightning_envs.rendezvous.rendezvous import Rendezvous
     from lightning_envs.resilience.guard import Guard
 
+_EXPECTING, _PROTECTING = "expecting a warning", "protecting workers"
+
 
 def expect_a_warning() -> None:
     """In a job, survive the scheduler's warning from now on. A fit or `should_stop` acts on it."""
     if threading.current_thread() is not threading.main_thread() or roles.is_multiprocessing_child():
         return
-    if settings.is_off() or session().scheduler().name is None:
+    has_workers = "torch.utils.data" in sys.modules
+    is_done = session().has_happened(_PROTECTING if has_workers else _EXPECTING)
+    if is_done or settings.is_off() or session().scheduler().name is None:
         return
-    if session().first_time("expecting a warning") and not session().signals.armed:
+    if session().first_time(_EXPECTING) and not session().signals.armed:
         for number in session().scheduler().warning_signals:
             session().signals.expect(number)
-    if "torch.utils.data" in sys.modules and session().first_time("protecting workers"):
+    if has_workers and session().first_time(_PROTECTING):
         protect_workers()
 
 

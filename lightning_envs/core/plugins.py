@@ -31,6 +31,11 @@ class Plugins:
             for group in (LAUNCHERS, ENVIRONMENTS, SCHEDULERS)
         }
 
+    @functools.cached_property
+    def outside(self) -> dict[str, list[metadata.EntryPoint]]:
+        """Those of other packages."""
+        return {group: [entry for entry in entries if not is_ours(entry)] for group, entries in self.entries.items()}
+
     def load(self, entry: metadata.EntryPoint, base_name: str, make: Callable[[Any], Any] = lambda cls: cls) -> Any:
         """Return what `make` makes of the class, or None. Each of Lightning's namespaces has a base of that name."""
         if not self.is_settled(entry):

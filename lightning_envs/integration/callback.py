@@ -35,12 +35,13 @@ def _mention_warning(trainer: Any) -> None:
 
 def _end_other_stage(trainer: Any, exception: BaseException) -> None:
     """Lightning is about to exit with status 0, and the job would count as completed."""
-    job, is_restarted = session().job(), guarding.restarts() is not None
-    if trainer.is_global_zero and not is_inside_a_fit(trainer) and (job is not None or is_restarted):
+    if (job := session().job()) is None and guarding.restarts() is None:
+        return
+    if trainer.is_global_zero and not is_inside_a_fit(trainer):
         log.warning("Got SIGTERM during `%s`: %s", trainer.state.fn.value, _NOT_RESUMED)
         if job is not None:
             _sit_out_the_grace(job.name)
-    if isinstance(exception, SystemExit) and not exception.code and (job is not None or is_restarted):
+    if isinstance(exception, SystemExit) and not exception.code:
         exception.code = 128 + signal.SIGTERM
 
 

@@ -26,7 +26,8 @@ class Launchers:
     def __init__(self, installed: plugins.Plugins) -> None:
         self._installed = installed
         self._by_name: dict[str, Launcher] = {}
-        self._entries: dict[str, EntryPoint] = {}
+        self._outside: dict[str, EntryPoint] = {}
+        self._by_depth: list[list[tuple[str, Launcher]]] = []
         self._settled = False
 
     def all(self) -> dict[str, Launcher]:
@@ -44,7 +45,7 @@ class Launchers:
         return self.all().get(launch.reader or launch.launcher or "") or Launcher()
 
     def is_outside(self, name: str) -> bool:
-        return name in self.all() and name in self._entries and not plugins.is_ours(self._entries[name])
+        return name in self.all() and name in self._outside
 
     def mode(self, environ: Environ = os.environ) -> str:
         environments = (entry.name.lower() for entry in self._installed.entries[plugins.ENVIRONMENTS])
@@ -125,7 +126,7 @@ class Launchers:
 
     def _innermost(self, environ: Environ) -> Launch | None:
         found = None
-        for _, peers in itertools.groupby(self.all().items(), lambda pair: pair[1].depth):
+        for peers in self._by_depth:
             claims = [
                 launch
                 for name, launcher in peers
@@ -133,12 +134,14 @@ class Launchers:
                 and not launcher._why_hidden(environ)
                 and (launch := self.read(name, environ)) is not None
             ]
+            if not claims:
+                continue
             if len({(claim.rank, claim.world_size) for claim in claims}) > 1:
                 raise LaunchError(
                     f"Launchers of the same depth disagree about this process: {' and '.join(map(str, claims))}.\n"
                     f"Name the one that started it, as in LIGHTNING_ENVS={claims[0].launcher}."
                 )
-            found = claims[0] if claims else found
+            found = claims[0]
         return found
 
     def _under_released_name(self, launch: Launch, environ: Environ) -> Launch:
@@ -149,7 +152,7 @@ class Launchers:
 
     def _runs_inside(self, launcher: Launcher, deeper: Launch, environ: Environ) -> bool:
         """Only a task that may stand for a whole node starts launchers that leave no marks."""
-        is_a_node = deeper.may_start_siblings and not self.is_outside(deeper.launcher or "")
+        is_a_node = deeper.may_start_siblings and deeper.launcher not in self._outside
         if deeper.left_to_lightning or not (is_a_node or deeper.world_size == 1):
             return False
         return launcher._overrules(environ, deeper) and not (
@@ -158,22 +161,25 @@ class Launchers:
 
     def _is_an_environments_name(self, name: str) -> bool:
         """An outside environment class keeps its name if that becomes one of our launchers'."""
-        entries = self._installed.entries[plugins.ENVIRONMENTS]
-        return not self.is_outside(name) and any(e.name.lower() == name and not plugins.is_ours(e) for e in entries)
+        entries = self._installed.outside[plugins.ENVIRONMENTS]
+        return not self.is_outside(name) and any(entry.name.lower() == name for entry in entries)
 
     def _load(self) -> None:
         # Our own are found by their files as well: there may be no metadata, or that of an older editable install.
         found = {name: cls() for name, cls in plugins.own_classes(__package__, Launcher).items()}
         entries = self._installed.entries[plugins.LAUNCHERS]
-        self._entries = {}
+        self._outside = {}
         for entry in sorted(entries, key=plugins.is_ours, reverse=True):
             name = entry.name.lower()
             launcher = self._installed.load(entry, "Launcher", functools.partial(_instantiate, name))
             # Of two with one name, the outside one wins, unless only the other claims this process.
             is_rival = name in found and not plugins.is_ours(entry)
             if launcher is not None and not (is_rival and _claims(found[name]) and not _claims(launcher)):
-                found[name], self._entries[name] = launcher, entry
+                found[name] = launcher
+                if not plugins.is_ours(entry):
+                    self._outside[name] = entry
         self._by_name = dict(sorted(found.items(), key=lambda pair: (-pair[1].depth, pair[0])))
+        self._by_depth = [[*peers] for _, peers in itertools.groupby(self._by_name.items(), lambda pair: pair[1].depth)]
         self._settled = all(map(self._installed.is_settled, entries))
 
     def _blame(self, name: str, error: Exception) -> None:
@@ -186,7 +192,7 @@ class Launchers:
                 f"The launcher {name!r} could not read this process's variables: {error!r}.\n"
                 f"Do not unset or override them. If {name} did not start this process, unset them all."
             ) from error
-        self._installed.discard(self._entries.pop(name), error)
+        self._installed.discard(self._outside.pop(name), error)
         self._settled = False
 
 

@@ -1,5 +1,6 @@
 """Slurm's notation for lists of hosts, such as `gpu[08-11],login`."""
 
+import functools
 import itertools
 import math
 import re
@@ -35,6 +36,7 @@ def expand_hostlist(text: str) -> list[str]:
     return [name for literals, groups in items for name in _names(literals, groups)]
 
 
+@functools.lru_cache(maxsize=1)
 def first_host(text: str) -> str:
     """Return the first name without expanding the rest, which every rank of a large job would pay for."""
     for literals, groups in _items(text):

@@ -17,11 +17,8 @@ class RegisteredEnvironments:
         self._describing = False
 
     def entries(self) -> list[EntryPoint]:
-        return [
-            entry
-            for entry in self._installed.entries[plugins.ENVIRONMENTS]
-            if not (plugins.is_ours(entry) or self._launchers.is_outside(entry.name.lower()))
-        ]
+        entries = self._installed.outside[plugins.ENVIRONMENTS]
+        return [entry for entry in entries if not self._launchers.is_outside(entry.name.lower())]
 
     def find(self) -> tuple[str, Any] | None:
         """Return the name and an instance of the first class that detects its launcher."""

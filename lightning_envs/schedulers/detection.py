@@ -40,8 +40,7 @@ class Schedulers:
     def _with_entries(self) -> list[tuple[Scheduler, EntryPoint | None]]:
         outside = [
             (scheduler, entry)
-            for entry in self._installed.entries[plugins.SCHEDULERS]
-            if not plugins.is_ours(entry)
+            for entry in self._installed.outside[plugins.SCHEDULERS]
             if (scheduler := self._installed.load(entry, "Scheduler", functools.partial(_instantiate, entry.name)))
         ]
         return sorted([*outside, *((each, None) for each in self._own)], key=lambda pair: -pair[0].depth)

@@ -9,6 +9,7 @@ from submitit.slurm.slurm import _parse_node_list
 
 import lightning_envs
 from lightning_envs.core.deadline import Deadline
+from lightning_envs.launchers.hostlist import first_host
 from lightning_envs.rendezvous import bootstrap
 from lightning_envs.session import session
 
@@ -19,6 +20,7 @@ os.environ.update(SLURM_STEP_NODELIST=HOSTS, SLURM_STEP_TASKS_PER_NODE="1(x65536
 
 
 def ours():
+    first_host.cache_clear()
     launch = lightning_envs.current()
     return bootstrap.find_route(launch, session().launchers.of(launch), Deadline(1), listen=None).hosts[0]
 

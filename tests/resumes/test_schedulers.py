@@ -285,6 +285,7 @@ def install(source, monkeypatch):
     monkeypatch.delitem(sys.modules, "acme_queue", raising=False)
     importlib.invalidate_caches()
     vars(session().plugins).pop("entries", None)
+    vars(session().plugins).pop("outside", None)
 
 
 @pytest.fixture

@@ -31,6 +31,8 @@ class Connector:
         self._connector = connector
         self._settle_devices = settle_devices
         self._strategy = connector._strategy_flag
+        # Lightning's classes, from the connector's own namespace.
+        self._names = vars(sys.modules[type(connector).__module__])
 
     @property
     def environment(self) -> Any:
@@ -41,7 +43,7 @@ class Connector:
     def environment(self, environment: Any) -> None:
         if environment is not None:
             # An outside class may come from Lightning's other namespace.
-            base = vars(sys.modules[type(self._connector).__module__])["ClusterEnvironment"]
+            base = self._names["ClusterEnvironment"]
             if not isinstance(environment, base):
                 base.register(type(environment))
         self._connector._cluster_environment_flag = environment
@@ -49,15 +51,14 @@ class Connector:
             self._strategy.cluster_environment = environment
 
     def stock_local_environment(self) -> Any:
-        return vars(sys.modules[type(self._connector).__module__])["LightningEnvironment"]()
+        return self._names["LightningEnvironment"]()
 
     def stock_finds_mpi(self) -> bool:
-        return bool(vars(sys.modules[type(self._connector).__module__])["MPIEnvironment"].detect())
+        return bool(self._names["MPIEnvironment"].detect())
 
     def stock_would_follow(self, ours: type) -> bool:
         """Tell whether stock Lightning would take its ranks from the launcher that this class of ours stands for."""
-        names = vars(sys.modules[type(self._connector).__module__])
-        found = next((names[name] for name in _STOCK_ENVIRONMENTS if names[name].detect()), None)
+        found = next((self._names[name] for name in _STOCK_ENVIRONMENTS if self._names[name].detect()), None)
         return self.stock_finds_mpi() if found is None else issubclass(ours, found)
 
     @property
@@ -75,8 +76,7 @@ class Connector:
             return None
         cls, start_method = type(self._strategy), getattr(self._strategy, "_start_method", "popen")
         if isinstance(self._strategy, str):
-            names = vars(sys.modules[type(self._connector).__module__])
-            entry = (names.get("StrategyRegistry") or names["STRATEGY_REGISTRY"])[self._strategy]
+            entry = (self._names.get("StrategyRegistry") or self._names["STRATEGY_REGISTRY"])[self._strategy]
             cls, start_method = entry["strategy"], entry["init_params"].get("start_method", "popen")
         if start_method != "popen":
             return shape.Strategy.SPAWN
