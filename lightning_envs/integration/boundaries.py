@@ -57,6 +57,8 @@ class Boundaries:
         recording = self._fit.recording
         self._loader, self._validation_batches, self.is_validating = self._batch, 0, True
         recording.enter_validation()
+        # Already now: the other ranks must know of one whose hooks or workers are slow to start.
+        self._fit.guard.enter_stretch(self._loader + _A_LOADER)
         try:
             return run()
         except _Stop:
@@ -66,13 +68,15 @@ class Boundaries:
         finally:
             self.is_validating = False
             recording.leave_validation()
+            self._fit.guard.leave_stretch()
 
     def before_validation_batch(self) -> None:
         """Never a loader's first, so that a hook which must be called has some results to work on."""
-        if not self._validation_batches:
+        if self._validation_batches:
+            if self._fit.guard.stops_in_stretch(self._loader + self._validation_batches):
+                raise _Stop
+        elif self._loader > self._batch:
             self._fit.guard.enter_stretch(self._loader + _A_LOADER)
-        elif self._fit.guard.stops_in_stretch(self._loader + self._validation_batches):
-            raise _Stop
         self._validation_batches += 1
 
     def after_validation_loader(self) -> None:
@@ -81,6 +85,7 @@ class Boundaries:
         has_batches, self._validation_batches = bool(self._validation_batches), 0
         if has_batches and self._fit.guard.stops_at_end_of_stretch(self._loader):
             raise _Stop
+        self._fit.guard.leave_stretch()
 
     def at_the_end(self) -> None:
         self.stopped_at_the_end = self._fit.guard.stops_at(self._batch + _A_BATCH)
@@ -92,5 +97,7 @@ class Boundaries:
             self._timer.close()
 
     def _follow(self, stage: str, *, again: bool = False) -> None:
-        if self._saver.base is not None and not self._fit.recording.would_lose_gradients:
+        if self._saver.base is not None and self._fit.recording.would_lose_gradients:
+            self._saver.pass_over_base()
+        elif self._saver.base is not None:
             self._saver.follow(stage, again=again)

@@ -139,6 +139,11 @@ class Saver:
         else:
             self._note_outdated()
 
+    def pass_over_base(self) -> None:
+        self.base = None
+        self.wait_for_save()
+        self._note_outdated()
+
     def _has_time(self) -> bool:
         self._had_time = session().seconds_following < _FREE_SECONDS + _FREE_SHARE * (time.monotonic() - _START)
         return self._had_time

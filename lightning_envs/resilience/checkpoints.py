@@ -142,7 +142,8 @@ class CheckpointDirectory:
     def save_part(self, save: str, name: str, state: object) -> None:
         """Keep beside Lightning's checkpoint what that leaves out."""
         content = io.BytesIO()
-        torch.save(state, content)
+        # torch's default protocol spells out bytes as text, which takes several times as long.
+        torch.save(state, content, pickle_protocol=4)
         self._fs.makedirs(f"{self._path}/{save}", exist_ok=True)
         self._fs.pipe_file(f"{self._path}/{save}/{name}.pt", content.getvalue())
 

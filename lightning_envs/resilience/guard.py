@@ -66,6 +66,11 @@ class Guard:
         self._stretch.wait_at_end(lambda: self.stops_in_stretch(end, passes=False))
         return self.stops_in_stretch(end)
 
+    def leave_stretch(self) -> None:
+        if self._stretch is not None:
+            self._stretch.leave()
+            self._stretch = None
+
     def close(self) -> None:
         if self._agreement is not None:
             self._agreement.close()

@@ -26,7 +26,7 @@ class Stretch:
         self._agreement = agreement
         self._key = f"{agreement.key}/{end}"
         self._end = end
-        self._has_halted = False
+        self._has_halted = self._is_done = False
         self._pause = max(0.05, self._world_size / 1000)
         with contextlib.suppress(RuntimeError):
             self._client.count(f"{self._key}/entered")
@@ -44,12 +44,18 @@ class Stretch:
         """Wait for the others, or for a stop. Beyond here this rank may block in a collective, and could not stop."""
         patience = Deadline.start()
         with contextlib.suppress(RuntimeError):
-            done = self._client.count(f"{self._key}/done")
+            self._is_done, done = True, self._client.count(f"{self._key}/done")
             while done < self._world_size and not (stops() or self._agreement.is_holding or patience.passed):
                 if patience.elapsed > _SECONDS_TO_ENTER and done >= self._client.count(f"{self._key}/entered", 0):
                     return
                 patience.pause(self._pause)
                 done = self._client.count(f"{self._key}/done", 0)
+
+    def leave(self) -> None:
+        """The others must not wait for a rank that had nothing to do here."""
+        if not self._is_done:
+            with contextlib.suppress(RuntimeError):
+                self._client.count(f"{self._key}/done")
 
     def _halt(self) -> None:
         self._has_halted = True

@@ -42,6 +42,9 @@ def launch(ranks, *, folder="ours", stop=None, trainer=(), **variables):
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] * (ranks > 1)
     command = [sys.executable, *torchrun, TESTS / "scripts/resumable.py"]
     done = subprocess.run(command, cwd=folder, env=environ, capture_output=True, text=True, timeout=240)
-    assert ("Got SIGTERM. Saved step" in done.stderr) if stop else done.returncode == 0, done.stderr
+    if "HOW" in variables:
+        assert done.returncode != 0, done.stderr
+    else:
+        assert ("Got SIGTERM. Saved step" in done.stderr) if stop else done.returncode == 0, done.stderr
     assert ("Resuming from" in done.stderr) == (attempt > 0), done.stderr
     return Attempt([json.loads(line) for line in reports.read_text().splitlines()], done.stderr)

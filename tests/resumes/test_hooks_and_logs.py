@@ -549,6 +549,7 @@ def test_a_wandb_run_that_the_script_began_goes_on_unless_it_is_named(caplog, is
 
     def script(clock):
         options = {"project": "p", "group": "g", "name": "n", "tags": ["t"], "config": {"site": "here"}}
+        options["settings"] = wandb.Settings(base_url="http://127.0.0.1:9", disable_git=True)
         with wandb.init(mode="offline", id=f"attempt{attempt()}" if named else None, **options) as run:
             try:
                 fit(clock, logger=pl.loggers.WandbLogger(experiment=run if is_passed else None))
@@ -558,10 +559,22 @@ def test_a_wandb_run_that_the_script_began_goes_on_unless_it_is_named(caplog, is
                 seen.append(now.id)
                 assert (run.id, now.project, now.group, now.name, now.tags) == (now.id, "p", "g", "n", ("t",))
                 assert (now.offline, now.config["site"], now.summary["after"]) == (True, "here", 1)
+                assert (now.settings.base_url, now.settings.disable_git) == ("http://127.0.0.1:9", True)
 
     interrupted(script, at_batches(6))
     assert (len(seen), len(set(seen)), "is not continued" in caplog.text) == (2, 1 + named, named)
     assert wandb.run is None
+
+
+@pytest.mark.filterwarnings("ignore:There is a wandb run already")
+def test_a_disabled_wandb_is_left_alone(caplog):
+    wandb = pytest.importorskip("wandb")
+
+    def script(clock):
+        with wandb.init(mode="disabled"):
+            fit(clock, logger=pl.loggers.WandbLogger())
+
+    assert (interrupted(script, at_batches(6))[1], "W&B" in caplog.text) == (1, False)
 
 
 def test_a_wandb_run_that_is_gone_does_not_fail_the_resume(caplog, monkeypatch):

@@ -40,3 +40,10 @@ def test_a_long_validation_between_accumulated_batches_is_cut_off_and_the_loss_i
     last = launch(2, **said)
     assert re.search(r"not exact: .* sharded gradients cannot be saved", last.log)
     assert (len(set(first.samples(0) + last.samples(0))), len(last.samples(0)), len(last.results)) == (16, 4, 2)
+
+
+def test_no_resume_builds_on_a_checkpoint_between_accumulated_batches(sharded):
+    said = {"trainer": {"accelerator": "cpu", "accumulate_grad_batches": 2}, "EVERY": 5, **sharded}
+    launch(2, stop="0 training 23", HOW="kill -KILL $OWN_PID", **said)
+    last = launch(2, **said)
+    assert (last.results, "not exact" in last.log) == (launch(2, folder="stock", **said).results, False)

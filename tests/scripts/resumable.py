@@ -3,7 +3,7 @@
 STOP       "RANK HOOK COUNT": that rank signals itself at that call of the hook
 LOADER     shuffled, sequential, subset, stream or stateful
 TRAINER    JSON keyword arguments for Trainer
-LONG       "rank 0" or "all": whose validation is long. It is slow on the rank of STOP
+LONG       "rank 0" or "all": whose validation is long. It is late and slow on the rank of STOP
 MANUAL     gradients are gathered by hand
 SHARDED    fsdp2 or deepspeed
 CKPT_PATH  is passed to fit
@@ -79,6 +79,10 @@ class Model(pl.LightningModule):
             self.optimizers().zero_grad()
         return None
 
+    def on_validation_start(self):
+        if "LONG" in os.environ and "STOP" in os.environ and self.global_rank == int(STOPPING_RANK):
+            time.sleep(3 * (not self.trainer.sanity_checking))
+
     def validation_step(self, batch, index):
         self.reach("validation")
         if "LONG" in os.environ and self.calls:
@@ -141,3 +145,5 @@ if __name__ == "__main__":
     values = [getattr(each, "to_local", each.clone)().tolist() for each in model.state_dict().values()]
     metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
     report(rank=trainer.global_rank, weights=hashlib.sha256(repr(values).encode()).hexdigest(), metrics=metrics)
+    # A Gloo thread that frees its last tensor while Python exits aborts the process, with or without this package.
+    time.sleep(0.2)

@@ -6,13 +6,6 @@ from typing import Any
 
 from lightning_envs.core.log import log
 
-# Arguments of `wandb.init`, and the settings in which a run keeps them.
-_SETTINGS = {
-    **{name: name for name in ("project", "entity", "mode", "sync_tensorboard")},
-    **{name: f"run_{name}" for name in ("group", "job_type", "tags", "notes")},
-    "dir": "root_dir",
-}
-
 
 def go_on(logger: Any, run: str) -> None:
     """For rank 0. A run that the script or a sweep has named is left alone."""
@@ -21,9 +14,10 @@ def go_on(logger: Any, run: str) -> None:
     current = getattr(sys.modules.get("wandb"), "run", None)
     if (begun := logger._experiment or current) is None:
         _open(logger, run)
-    elif begun.id == run:
+    elif begun.id == run or getattr(begun, "disabled", False):
         return
-    elif begun is current and not _is_named(begun):
+    elif begun is current and (settings := _settings_to_go_on_with(begun)) is not None:
+        logger._wandb_init = {"resume": "allow", "settings": settings, "sync_tensorboard": settings.sync_tensorboard}
         _replace(logger, begun, run)
     else:
         log.warning(
@@ -34,12 +28,17 @@ def go_on(logger: Any, run: str) -> None:
         )
 
 
-def _is_named(begun: Any) -> bool:
-    """Only W&B's own record of the features in use tells a given id from a generated one."""
+def _settings_to_go_on_with(begun: Any) -> Any:
+    """All of the script's, such as its server. None if it named the run, or on a W&B that we do not know."""
     try:
-        return bool(begun._telemetry_obj.feature.set_init_id or begun.resumed)
+        # Only W&B's own record of the features in use tells a given id from a generated one.
+        if begun._telemetry_obj.feature.set_init_id or begun.resumed:
+            return None
+        # Online, the earlier run has its name already, and this one may have a random one.
+        own = ("run_id", "x_start_time") if begun.offline else ("run_id", "x_start_time", "run_name")
+        return begun.settings.model_copy(update=dict.fromkeys(own))
     except AttributeError:
-        return True
+        return None
 
 
 def _open(logger: Any, run: str) -> Any:
@@ -56,9 +55,6 @@ def _replace(logger: Any, begun: Any, run: str) -> None:
     """The script called `wandb.init`, or used the logger before the fit, say to watch the model."""
     config, watching = begun.config.as_dict(), getattr(begun, "_torch_history", None)
     config.pop("_wandb", None)
-    logger._wandb_init.update({name: getattr(begun.settings, setting) for name, setting in _SETTINGS.items()})
-    # Online, the run has its name already, and `begun` may have a random one.
-    logger._wandb_init["name"] = begun.settings.run_name if begun.offline else None
     begun.finish()
     continued = _open(logger, run)
     continued.config.update(config, allow_val_change=True)
