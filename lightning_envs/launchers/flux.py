@@ -3,6 +3,7 @@
 import functools
 import os
 import shutil
+import socket
 from dataclasses import replace
 
 from lightning_envs.core import commands, variables
@@ -13,8 +14,12 @@ from lightning_envs.core.route import Route
 from lightning_envs.core.variables import Environ
 from lightning_envs.launchers import pmi
 from lightning_envs.launchers.base import Launcher, Listen
+from lightning_envs.launchers.hostlist import expand_hostlist
 
-_SECONDS_TO_ASK = 60
+# In Flux 0.88, `flux job taskmap` now and then never answers on one of a job's nodes.
+_SECONDS_FOR_THE_TASKMAP = 10
+# Rank 0 is on the first, unless a task map written by hand says otherwise.
+_HOSTS_TO_SEARCH = 8
 
 
 class FluxRun(Launcher):
@@ -67,19 +72,24 @@ class FluxRun(Launcher):
             return route
         # A container may lack the command, and `-o pmi=none` takes PMI away.
         if shutil.which("flux") is not None:
-            return replace(route, hosts=(_rank_zeros_host(deadline),), source="rank 0's host, from `flux job taskmap`")
+            own = replace(route, hosts=(socket.gethostname(),), source="rank 0's own host")
+            return own if launch.rank == 0 else _ask_for_rank_zeros_host(route, deadline)
         if variables.text(os.environ, "PMI_FD"):
             return self._shell.route_to_rank_zero(launch, route, deadline, listen)
         return route
 
 
-def _rank_zeros_host(deadline: Deadline) -> str:
+def _ask_for_rank_zeros_host(route: Route, deadline: Deadline) -> Route:
     """PMI cannot stand in for a command that fails: every rank would have to take part."""
-    command = "flux", "job", "taskmap", "--hostname=0", os.environ["FLUX_JOB_ID"].strip()
-    host, failure = commands.insist(*command, deadline=Deadline(min(_SECONDS_TO_ASK, deadline.left)))
-    if not variables.is_host(host):
-        raise LaunchError(
-            f"Flux did not tell where rank 0 runs: {failure or f'`flux job taskmap` printed {host[:200]!r}'}\n"
-            "Set MASTER_ADDR to its host, for every rank."
-        )
-    return host
+    job, seconds = os.environ["FLUX_JOB_ID"].strip(), min(_SECONDS_FOR_THE_TASKMAP, deadline.left / 2)
+    host, failure = commands.attempt("flux", "job", "taskmap", "--hostname=0", job, seconds=seconds)
+    if variables.is_host(host):
+        return replace(route, hosts=(host,), source="rank 0's host, from `flux job taskmap`")
+    failure = failure or f"`flux job taskmap` printed {host[:200]!r}"
+    nodes, second_failure = commands.attempt("flux", "hostlist", job, seconds=min(60, deadline.left + 1))
+    if hosts := tuple(filter(variables.is_host, expand_hostlist(nodes)[:_HOSTS_TO_SEARCH])):
+        return replace(route, hosts=hosts, source=f"one of the job's first hosts ({failure})")
+    raise LaunchError(
+        f"Flux did not tell where rank 0 runs: {failure}; {second_failure or '`flux hostlist` named no host'}\n"
+        "Set MASTER_ADDR to its host, for every rank."
+    )

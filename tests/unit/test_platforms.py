@@ -139,23 +139,23 @@ def test_skypilot_on_slurm(be):
     assert detect({**batch(), **be("skypilot")}).world_size == 2
 
 
-def flux_route(be, script, seconds):
-    enter(be("flux"))
-    Path("flux").write_text(f"#!/bin/sh\n{script}\n")
+def flux_route(be, taskmap, hostlist, rank=1):
+    enter(be("flux", rank))
+    Path("flux").write_text(f"#!/bin/sh\nif [ $1 = job ]; then {taskmap}; else {hostlist}; fi\n")
     launch = lightning_envs.current()
-    return bootstrap.find_route(launch, session().launchers.of(launch), Deadline(seconds), listen=None)
+    return bootstrap.find_route(launch, session().launchers.of(launch), Deadline(1), listen=None)
 
 
-def test_flux_is_asked_again_after_a_failure(be):
-    assert flux_route(be, "[ -e asked ] && echo gpu09 || { touch asked; exit 1; }", 30).hosts == ("gpu09",)
+@pytest.mark.parametrize("taskmap", ["exec sleep 60", "exit 1", "echo a b"])
+def test_without_fluxs_task_map_the_first_hosts_are_searched(be, taskmap):
+    assert flux_route(be, taskmap, "echo 'gpu[08-99]'").hosts == tuple(f"gpu{n:02}" for n in range(8, 16))
 
 
-@pytest.mark.parametrize(
-    ("script", "cause"), [("echo no such job >&2; exit 1", "failed: no such job"), ("echo a b", "printed 'a b'")]
-)
-def test_fluxs_own_error_is_passed_on(be, script, cause):
-    with pytest.raises(LaunchError, match=f"{cause}\nSet MASTER_ADDR"):
-        flux_route(be, script, 0.2)
+def test_fluxs_own_errors_are_passed_on_and_rank_zero_need_not_ask(be):
+    failing = "echo no such job >&2; exit 1", "echo no broker >&2; exit 1"
+    with pytest.raises(LaunchError, match=r"failed: no such job; .* failed: no broker\nSet MASTER_ADDR"):
+        flux_route(be, *failing)
+    assert flux_route(be, *failing, rank=0).hosts == (socket.gethostname(),)
 
 
 def test_a_flux_batch_script_is_one_task():
