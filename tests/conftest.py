@@ -1,5 +1,6 @@
 import os
 import signal
+import tempfile
 
 import hypothesis
 import pytest
@@ -49,8 +50,14 @@ def silent_scheduler(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def temporary_files(tmp_path_factory):
+    """Killed processes leave folders behind, and the test cluster takes a while over each one in /tmp."""
+    return str(tmp_path_factory.mktemp("tmp"))
+
+
 @pytest.fixture(autouse=True)
-def _isolated(request, tmp_path, monkeypatch, silent_scheduler):
+def _isolated(request, tmp_path, monkeypatch, silent_scheduler, temporary_files):
     """Give each test a process with no launcher, and take back whatever it exports."""
     before = dict(os.environ)
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)}
@@ -58,6 +65,8 @@ def _isolated(request, tmp_path, monkeypatch, silent_scheduler):
         del os.environ[name]
     if "cluster" not in request.fixturenames:
         os.environ["PATH"] = f"{silent_scheduler}{os.pathsep}{os.environ['PATH']}"
+        os.environ["TMPDIR"] = temporary_files
+        monkeypatch.setattr(tempfile, "tempdir", temporary_files)
     monkeypatch.chdir(tmp_path)
     yield
     forget_everything()
