@@ -8,6 +8,7 @@ EXTRAS ?= test,neighbours,dev
 MARKERS ?= not slow
 PYTEST_ARGS ?=
 SEED ?= 0
+SAVE_EVERY ?= 60
 OLDEST_PYTHON ?= python3.10
 NEWEST_PYTHON ?= python3.14
 
@@ -52,7 +53,7 @@ bench: $(VENV)/.tools launchers
 	$(BIN)/python -m tests.benchmarks $(ROWS)
 
 goodput: $(VENV)/.tools launchers
-	$(BIN)/python -m tests.benchmarks.goodput $(SEED)
+	$(BIN)/python -m tests.benchmarks.goodput $(SEED) $(SAVE_EVERY)
 
 launch-table: $(VENV)/.tools launchers
 	$(BIN)/python -m tests.benchmarks.launch_table

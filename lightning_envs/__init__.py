@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from lightning_envs.launchers.hostlist import expand_hostlist as expand_hostlist
     from lightning_envs.schedulers.base import Scheduler as Scheduler
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULE_OF = {
     "BaguaEnvironment": "integration.environments",

@@ -9,10 +9,12 @@ from typing import Any
 
 from lightning_envs.core.errors import LaunchError
 
+_SORTING = json.JSONEncoder(sort_keys=True)
+
 
 def digest(*parts: object, length: int = 16) -> str:
     """Turn any text into a name that is safe in a path or a key."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:length]
+    return hashlib.sha256(_SORTING.encode(parts).encode()).hexdigest()[:length]
 
 
 def write_atomically(path: Path, content: str, *, durable: bool = False) -> None:

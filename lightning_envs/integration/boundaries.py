@@ -27,16 +27,19 @@ class Boundaries:
         self._validation_batches = 0
         self.is_validating = False
         self.stopped_at_the_end = False
-        fit.guard.watch(name := str(fit.choice.number))
-        self._timer = SaveTimer(fit.save_every, fit.guard.rendezvous, name) if fit.save_every else None
-        self._pace = Pace(fit.trainer, fit.guard)
         assert fit.saver is not None
         self._saver = fit.saver
+        fit.guard.watch(name := str(fit.choice.number))
+        self._timer = (
+            SaveTimer(fit.save_every, fit.guard.rendezvous, name, fit.saver.can_take_spare) if fit.save_every else None
+        )
+        self._pace = Pace(fit.trainer, fit.guard)
 
     def before_batch(self, *, may_stop: bool) -> None:
         recording = self._fit.recording
         recording.is_at_first_batch, self._batch = not self._batch, self._batch + _A_BATCH
         self._pace.note_batch()
+        self._saver.stride.note_boundary()
         if not may_stop:
             return
         # Between optimizer steps, the gradients gathered so far would have to be saved too. And a stop waits for one
@@ -45,7 +48,7 @@ class Boundaries:
             if self._fit.guard.stops_at(self._batch):
                 self._fit.stop(STEP)
             if self._timer is not None and self._timer.is_due(self._batch):
-                self._saver.save_and_go_on(STEP)
+                self._saver.save_and_go_on(STEP, is_spare=self._timer.is_spare)
                 self._timer.restart()
         self._follow(STEP, again=not recording.would_notice_another_order)
 
@@ -72,6 +75,7 @@ class Boundaries:
 
     def before_validation_batch(self) -> None:
         """Never a loader's first, so that a hook which must be called has some results to work on."""
+        self._saver.stride.note_boundary()
         if self._validation_batches:
             if self._fit.guard.stops_in_stretch(self._loader + self._validation_batches):
                 raise _Stop

@@ -21,6 +21,7 @@ from lightning_envs.integration.writing import Writing
 from lightning_envs.resilience.checkpoints import FINISHED, CheckpointDirectory, Save
 from lightning_envs.resilience.guard import Guard
 from lightning_envs.resilience.snapshot import Snapshot
+from lightning_envs.resilience.spare import Spare, Stride
 from lightning_envs.runs import progress
 from lightning_envs.session import session
 
@@ -50,15 +51,18 @@ class Saver:
         # The script's checkpoint that no save has followed yet.
         self.base: Base | None = None
         self._has_failed = self._had_time = self._is_known_save = self._has_saved_by_the_clock = False
-        # On rank 0: a periodic save that is being written. It alone changes `latest` until it has ended.
+        # On rank 0: a save that is being written or held. It alone changes `latest` until it has ended.
         self._in_flight: Writing | None = None
+        self._snapshot: Snapshot | None = None
+        self.stride = Stride()
 
     def save(self, stage: str) -> str:
         """The last save of this process. Return the checkpoint's path."""
         self._wait_for_save_on_all_ranks()
         return self._save(stage, None, goes_on=False)
 
-    def save_and_go_on(self, stage: str) -> None:
+    def save_and_go_on(self, stage: str, *, is_spare: bool) -> None:
+        """Only rank 0 knows a spare from a periodic save."""
         # The script's hooks may keep a rank for long, and our timeout bounds only our own waits.
         self._trainer.strategy.barrier()
         self._wait_for_save_on_all_ranks()
@@ -66,8 +70,12 @@ class Saver:
         if self._guard.signals_of_all("the periodic save"):
             return
         with self._surviving():
-            self._save(stage, None, goes_on=True)
+            self._save(stage, None, goes_on=True, spare=Spare(self.stride) if is_spare else None)
         self._has_saved_by_the_clock = True
+
+    def can_take_spare(self) -> bool:
+        """Training must not wait for a write."""
+        return checkpoints.saves_plainly(self._trainer) and not (self._in_flight and self._in_flight.is_busy)
 
     def wait_for_save(self) -> None:
         if self._in_flight is not None:
@@ -77,6 +85,7 @@ class Saver:
     def close(self) -> None:
         if self._in_flight is not None:
             self._in_flight.wait_for_last_save()
+        self._snapshot = None
 
     def _wait_for_save_on_all_ranks(self) -> None:
         if self._has_saved_by_the_clock:
@@ -164,11 +173,11 @@ class Saver:
             self._has_failed = True
             self._note_outdated()
 
-    def _save(self, stage: str, base: Base | None, *, goes_on: bool) -> str:
+    def _save(self, stage: str, base: Base | None, *, goes_on: bool, spare: Spare | None = None) -> str:
         with watching.saving(), self._knowing_the_save():
-            return self._write_and_commit(stage, base, goes_on=goes_on)
+            return self._write_and_commit(stage, base, spare, goes_on=goes_on)
 
-    def _write_and_commit(self, stage: str, base: Base | None, *, goes_on: bool) -> str:
+    def _write_and_commit(self, stage: str, base: Base | None, spare: Spare | None, *, goes_on: bool) -> str:
         trainer, guard, directory, step = self._trainer, self._guard, self.directory, self._trainer.global_step
         name = guard.by_rank_zero("the save", None, lambda _: f"step-{step}-{secrets.token_hex(4)}")
         unwritten: list[Any] = []
@@ -202,7 +211,7 @@ class Saver:
                 if (first := next(filter(None, failures), None)) is None:
                     publish = self._prepare_commit(name, stage, base, goes_on=goes_on)
                     if unwritten:
-                        self._in_flight = Writing(directory.folder, lambda: write_later(publish))
+                        self._in_flight = Writing(directory, name, lambda: write_later(publish), spare)
                     else:
                         publish()
                     return None
@@ -230,7 +239,12 @@ class Saver:
                 # Lightning would first build the whole file in memory, and then perhaps copy it from a temporary one.
                 checkpoints.save_by(self._trainer, path, write_now)
             else:
-                checkpoints.save_by(self._trainer, path, lambda state: unwritten.append(Snapshot(state)))
+                checkpoints.save_by(self._trainer, path, lambda state: unwritten.append(self._copy(state)))
+
+    def _copy(self, state: dict[str, Any]) -> Snapshot:
+        """The save before has been written or dropped by now."""
+        self._snapshot = Snapshot(state, self._snapshot)
+        return self._snapshot
 
     def _write_own_state(self, name: str, stage: str) -> None:
         trainer, state = self._trainer, self._recording.state(is_finished=stage == FINISHED)

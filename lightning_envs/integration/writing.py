@@ -1,4 +1,4 @@
-"""A periodic save that a thread of rank 0 is writing."""
+"""A periodic save that a thread of rank 0 is writing, or a spare one that it holds."""
 
 import atexit
 import contextlib
@@ -7,27 +7,39 @@ import signal
 from collections.abc import Callable
 
 from lightning_envs.api import watching
-from lightning_envs.core.deadline import Background, Deadline
+from lightning_envs.core.deadline import Background
 from lightning_envs.core.errors import LaunchTimeout
 from lightning_envs.core.log import log
+from lightning_envs.resilience.checkpoints import CheckpointDirectory
+from lightning_envs.resilience.spare import Spare
 
 _SECONDS_TO_WRITE = 6 * 3600.0
 _SECONDS_IN_SILENCE = 2.0
 
 
 class Writing:
-    def __init__(self, folder: str, write: Callable[[], None]) -> None:
-        self._folder = folder
+    def __init__(
+        self, directory: CheckpointDirectory, save: str, write: Callable[[], None], spare: Spare | None
+    ) -> None:
+        self._folder = directory.folder
+        self._spare = spare
         self._pid = os.getpid()
-        self._deadline = Deadline(_SECONDS_TO_WRITE)
-        self._thread = Background(write)
+        self._thread = Background(
+            lambda: write() if spare is None or spare.turns_out_needed() else directory.discard(save)
+        )
         # A thread that wakes from a call into torch as Python exits aborts the process.
         atexit.register(self.wait_for_last_save)
 
+    @property
+    def is_busy(self) -> bool:
+        return (self._spare is None or self._spare.is_needed) and not self._thread.wait(0)
+
     def wait_for_save(self) -> None:
-        """The watchdog knows a save by the word in a function's name."""
+        """Another save follows, so a spare is dropped. The watchdog knows a save by the word in a function's name."""
+        if self._spare is not None:
+            self._spare.decide(is_needed=False)
         with watching.saving():
-            has_ended = self._thread.wait(self._deadline.left)
+            has_ended = self._thread.wait(_SECONDS_TO_WRITE)
         atexit.unregister(self.wait_for_last_save)
         if not has_ended:
             raise LaunchTimeout(
@@ -40,6 +52,8 @@ class Writing:
         """After an exception. Lightning ignores both signals by then, or only takes note of them."""
         if os.getpid() != self._pid:
             return
+        if self._spare is not None:
+            self._spare.decide(is_needed=True)
         with contextlib.ExitStack() as stack:
             if not self._thread.wait(_SECONDS_IN_SILENCE):
                 log.warning("Waiting for a save in %s. Ctrl-C or SIGTERM ends the process without it.", self._folder)

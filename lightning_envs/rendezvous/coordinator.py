@@ -35,7 +35,7 @@ class Coordinator:
         self._waiting: dict[int, list[int]] = {}
         # The keys of the last exchange.
         self._spent: list[str] = []
-        self._longest_pause = max(0.005, min(launch.world_size / 50_000, 0.05))
+        self._longest_pause = max(0.005, min(launch.world_size / 200_000, 0.05))
         self._told = 0
         self._last_slot = 0
         # Set from another thread, to end the wait.

@@ -23,6 +23,7 @@ SECONDS_TO_GATHER = 1.0
 # The requests of so many ranks fit into one value of the store.
 MOST_RANKS, LONGEST_REQUEST = 256, 4096
 _SECONDS_TO_SEND = 10.0
+_AT_ONCE = int(getattr(socket, "MSG_DONTWAIT", 0) | getattr(socket, "MSG_NOSIGNAL", 0))
 _CREDENTIALS = struct.Struct("iII")
 
 
@@ -35,18 +36,23 @@ class Channel:
         self._has_ended = False
 
     def send(self, value: object) -> bool:
-        unsent, patience = store.encode(value) + b"\n", Deadline(_SECONDS_TO_SEND)
-        with contextlib.suppress(OSError):
-            while True:
-                with contextlib.suppress(BlockingIOError):
-                    unsent = unsent[self._socket.send(unsent, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL) :]
-                if not unsent or not _is_ready(self._socket, select.POLLOUT, patience.left):
-                    break
-        return not unsent
+        return self.send_encoded(store.encode(value))
+
+    def send_encoded(self, content: bytes) -> bool:
+        unsent, patience = content + b"\n", Deadline(_SECONDS_TO_SEND)
+        while True:
+            try:
+                unsent = unsent[self._socket.send(unsent, _AT_ONCE) :]
+            except BlockingIOError:
+                pass
+            except OSError:
+                return False
+            if not unsent or not _is_ready(self._socket, select.POLLOUT, patience.left):
+                return not unsent
 
     def wait(self, seconds: float) -> bool:
         """Tell whether a line has come in time, or the other end is gone."""
-        return wait_attentively(self._read, seconds)
+        return self._has_ended or b"\n" in self._received or wait_attentively(self._read, seconds)
 
     def receive(self, seconds: float) -> Any:
         """Return None if the other end is gone or silent."""
@@ -72,7 +78,7 @@ class Channel:
         self._has_ended = True
 
     def _read(self, seconds: float) -> bool:
-        if not (self._has_ended or b"\n" in self._received) and _is_ready(self._socket, select.POLLIN, seconds):
+        if _is_ready(self._socket, select.POLLIN, seconds):
             chunk = b""
             with contextlib.suppress(OSError):
                 chunk = self._socket.recv(2**16)
@@ -93,12 +99,12 @@ class Delegate:
         """Wait for the others, but for at most a third of the caller's `seconds`."""
         if (listener := self._listener) is None:
             return
-        patience = Deadline(min(SECONDS_TO_GATHER, seconds / 3))
+        patience, encoded = Deadline(min(SECONDS_TO_GATHER, seconds / 3)), store.encode(greeting)
         try:
             while len(self.followers) < self._size - 1 and _is_ready(listener, select.POLLIN, patience.left):
                 if _is_own_user(connection := listener.accept()[0]):
                     self.followers.append(follower := Channel(connection))
-                    follower.send(greeting)
+                    follower.send_encoded(encoded)
                 else:
                     connection.close()
         except OSError:
@@ -152,7 +158,7 @@ def namespace() -> int | None:
         return None
 
 
-def arrive(name: str, size: int) -> Delegate | Channel:
+def arrive(name: object, size: int) -> Delegate | Channel:
     """`size` ranks are expected. A delegate must then `admit`, and a follower is one only once it is greeted."""
     # Any user of the host can list the addresses, and the name may hold the launch's secret.
     address, patience = f"\0lightning_envs/{files.digest(name, length=32)}", Deadline(SECONDS_TO_GATHER)

@@ -89,7 +89,7 @@ class Participant:
         message, party = _message(self._launch, topic=question.topic, data=question.data), self._gather(deadline)
         if isinstance(party, Delegate):
             return Background(lambda: self._speak_for(party, message))
-        if len(store.encode(message)) <= gathering.LONGEST_REQUEST and party.send(message):
+        if len(encoded := store.encode(message)) <= gathering.LONGEST_REQUEST and party.send_encoded(encoded):
             return _FromDelegate(party)
         party.close()
         return Background(lambda: self._speak_for(Delegate(), message))

@@ -3,7 +3,6 @@
 import socket
 from collections.abc import Callable
 
-from lightning_envs.core import files
 from lightning_envs.core.deadline import Background, Deadline
 from lightning_envs.core.errors import LaunchError, LaunchTimeout
 from lightning_envs.core.launch import Launch
@@ -104,7 +103,7 @@ def search_together(
     is_beside_rank_zero = launch.node_rank == 0 or launch.rank == launch.local_rank
     if is_beside_rank_zero or not gathering.is_worthwhile(launch):
         return search(), Delegate()
-    name = files.digest(route.identity, route.hosts, route.ports, launch.node_rank)
+    name = route.identity, route.hosts, route.ports, launch.node_rank
     party = gathering.arrive(name, launch.local_world_size or 1)
     if isinstance(party, Channel):
         # Only a rank that has searched can say why rank 0 is not found.

@@ -140,7 +140,8 @@ def metric_states(slots: Iterable[Slot]) -> dict[Path, dict[str, Any]]:
             if name in metric._defaults or type(value) in (int, float) or (plain.is_dense(value) and name[0] != "_")
         }
         for path, metric, _ in slots
-        if issubclass(type(metric), cls)
+        # `issubclass` would ask each of the abstract class's hundreds of subclasses.
+        if cls in type(metric).__mro__
     }
 
 

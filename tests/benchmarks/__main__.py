@@ -15,7 +15,7 @@ def show(work, pairs, goal):
     """`pairs` holds our seconds and the baseline's, for each round."""
     ratios = sorted(ours / baseline for ours, baseline in pairs)
     ours, baseline = (1000 * statistics.median(times) for times in zip(*pairs, strict=True))
-    spread = f"{statistics.median(ratios):.3g} ({ratios[0]:.3g} to {ratios[-1]:.3g})"
+    spread = f"{statistics.median(ratios):.4g} ({ratios[0]:.4g} to {ratios[-1]:.4g})"
     print(f"| {work} | {ours:,.2f} ms | {baseline:,.2f} ms | {spread} | {goal} |", flush=True)
 
 
@@ -88,9 +88,9 @@ def signal():
 
 def step():
     run = "srun -N2 --ntasks-per-node=1 $RUN"
-    rounds = reports(f"for round in $(seq {ROUNDS}); do {run} && LIGHTNING_ENVS=off {run}; done", "step.py")
-    times = [report["seconds"] for report in rounds]
-    show("A 20 ms step with shuffled data in workers", list(zip(times[::2], times[1::2], strict=True)), "1.01")
+    line = f"mkfifo ours off; LIGHTNING_ENVS=off {run} off ours & {run} ours off && wait $!"
+    rounds = [{report["side"]: report["seconds"] for report in reports(line, "step.py")} for _ in range(ROUNDS)]
+    show("A 20 ms step with shuffled data in workers", [(each["ours"], each["off"]) for each in rounds], "1.01")
 
 
 def memory():
@@ -104,7 +104,9 @@ def saves():
     rounds = reports(f"for round in $(seq {ROUNDS}); do srun -n1 $RUN || exit; done", "saves.py")
     show("From the warning to a whole 500 MB checkpoint", [(r["stop"], r["plain"]) for r in rounds], "1.1")
     show("The same, against a save that is synced too", [(r["stop"], r["synced"]) for r in rounds], "none")
-    show("The time that a periodic save of 500 MB holds up training", [(r["held"], r["copy"]) for r in rounds], "1.5")
+    first, later = ([(r["held"][number], r["copies"][number]) for r in rounds] for number in range(2))
+    show("The time that a periodic save of 500 MB holds up training", later, "1.5")
+    show("The same, for a fit's first save", first, "none")
 
 
 def resume():

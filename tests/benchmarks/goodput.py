@@ -1,4 +1,4 @@
-"""`make goodput`, or `make goodput SEED=1`: one training under one schedule of faults, with and without the package."""
+"""`make goodput SEED=0 SAVE_EVERY=60`: one training under one schedule of faults, with and without the package."""
 
 import itertools
 import json
@@ -9,10 +9,11 @@ from pathlib import Path
 
 from tests.cluster.harness import Cluster
 
-STEPS = 2400
 KINDS = ("warning", "kill", "hang")
 # Both in seconds.
-SAVE_EVERY, HANG_LIMIT = 15, 10
+SAVE_EVERY, HANG_LIMIT = int(sys.argv[2]), 10
+# About eight intervals.
+STEPS = 160 * SAVE_EVERY
 STOCK = {"LIGHTNING_ENVS": "off", "SAVE_EVERY": SAVE_EVERY, "HANG_LIMIT": HANG_LIMIT}
 OURS = {
     "LIGHTNING_ENVS_SAVE_EVERY": f"{SAVE_EVERY}s",
@@ -35,7 +36,7 @@ def schedule(seed):
 def train(env, faults):
     env = {**env, "STEPS": STEPS, "FAULTS": json.dumps(faults)}
     with tempfile.TemporaryDirectory() as folder:
-        result = Cluster(Path(folder)).run(LINE, Path(__file__).with_name("interrupted.py"), env=env, timeout=900)
+        result = Cluster(Path(folder)).run(LINE, Path(__file__).with_name("interrupted.py"), env=env, timeout=STEPS / 3)
     events = result.succeeded().reports
     assert (sum("fault" in event for event in events), events[-1]["step"]) == (len(faults), STEPS), result.output
     return events

@@ -7,12 +7,14 @@ import shutil
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.demos.boring_classes import BoringModel
 from reporting import report
 
+from lightning_envs.integration.saving import Saver
 from lightning_envs.session import session
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 0}
@@ -42,21 +44,24 @@ def fit(root, on_batch_end, **options):
 
 
 def held_up(root):
-    """All that the steps lose, from the start of one periodic save until it is whole. Each sleeps 20 ms."""
-    ends = []
+    """All that the steps lose to each of the first two periodic saves, until it is whole. A step sleeps 20 ms."""
+    ends, whole = [], {}
 
     def note(trainer, *_):
         time.sleep(0.02)
         ends.append(time.perf_counter())
-        if session().fit.saver.latest is not None:
+        if (latest := session().fit.saver.latest) is not None:
+            whole.setdefault(latest["save"], len(ends) - 1)
+        if len(whole) == 2:
             raise SystemExit
 
-    os.environ["LIGHTNING_ENVS_SAVE_EVERY"] = "5s"
-    fit(root, note)
+    os.environ["LIGHTNING_ENVS_SAVE_EVERY"] = "10s"
+    with mock.patch.object(Saver, "can_take_spare", return_value=False):
+        fit(root, note)
     del os.environ["LIGHTNING_ENVS_SAVE_EVERY"]
     steps = [after - before for before, after in itertools.pairwise(ends)]
-    usual = sum(steps[50:150]) / 100
-    return sum(step - usual for step in steps[150:])
+    usual, (first, second) = sum(steps[50:250]) / 200, whole.values()
+    return [sum(step - usual for step in each) for each in (steps[250:first], steps[first:second])]
 
 
 def stop(root):
@@ -79,7 +84,8 @@ def sync(path):
 
 os.environ["LIGHTNING_ENVS_REQUEUE"] = "off"
 model = Model()
-times = {"copy": timed(lambda: [each.clone() for each in model.buffers()]), "held": held_up("runs/periodic")}
+copies = [timed(lambda: [each.clone() for each in model.buffers()]) for _ in range(2)]
+times = {"copies": copies, "held": held_up("runs/periodic")}
 # A process's first save is much the slowest on a virtual machine, which must first be given the memory.
 fit("runs/first", lambda *_: None, max_steps=1).save_checkpoint("runs/first.ckpt")
 trainer, times["stop"] = stop("runs/warned")

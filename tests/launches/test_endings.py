@@ -78,6 +78,16 @@ def test_a_failed_node_goes_back_to_the_scripts_checkpoint(cluster):
     assert weights(result) == in_peace(cluster)
 
 
+@pytest.mark.parametrize("how", ["kill -KILL $OWN_PID", pytest.param("sleep 600", marks=slow)])
+def test_a_fault_before_the_first_periodic_save_goes_back_to_a_spare(cluster, how):
+    env = {"STOP": "1 training 25", "HOW": how, "PAUSE": 0.2, "LIGHTNING_ENVS_SAVE_EVERY": "1m"}
+    env.update(LIGHTNING_ENVS_STALL="6s", LIGHTNING_ENVS_ON_STALL="restart")
+    line = 'sbatch-requeued -N2 -n2 --wrap "srun --kill-on-bad-exit $RUN || scontrol requeue \\$SLURM_JOB_ID"'
+    result = cluster.run(line, "resumable.py", env=env).succeeded()
+    assert ("Resuming from" in result.output, batches(result) < 50) == (True, True), result.output
+    assert weights(result) == in_peace(cluster)
+
+
 @slow
 def test_a_two_minute_fit_under_a_limit_of_one(cluster):
     env = {"PAUSE": 2, "LIGHTNING_ENVS_STOP_BEFORE": "10s"}

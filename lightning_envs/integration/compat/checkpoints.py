@@ -59,14 +59,19 @@ def save(trainer: Any, path: str) -> None:
             raise error
 
 
+def saves_plainly(trainer: Any) -> bool:
+    """Lightning would only call `torch.save`. An override may write further files, or read the one it has written."""
+    owners = trainer, trainer.strategy, trainer.strategy.checkpoint_io
+    savers = [getattr(type(each).save_checkpoint, "__qualname__", "") for each in owners]
+    return savers == [f"{name}.save_checkpoint" for name in ("Trainer", "Strategy", "TorchCheckpointIO")]
+
+
 def save_by(trainer: Any, path: str, instead: Callable[[dict[str, Any]], None]) -> None:
     """Where Lightning would only call `torch.save`, call `instead`."""
-    plugin = trainer.strategy.checkpoint_io
-    # An override may write further files, or read the one that it has written.
-    savers = [getattr(type(each).save_checkpoint, "__qualname__", "") for each in (trainer, trainer.strategy, plugin)]
-    if savers != [f"{name}.save_checkpoint" for name in ("Trainer", "Strategy", "TorchCheckpointIO")]:
+    if not saves_plainly(trainer):
         save(trainer, path)
         return
+    plugin = trainer.strategy.checkpoint_io
     write = plugin.save_checkpoint
 
     def divert(checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
