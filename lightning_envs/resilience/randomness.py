@@ -1,5 +1,6 @@
 """The states of random number generators: the process's own, and those that a script keeps in its objects."""
 
+import ctypes
 import importlib
 import pickle
 import random
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lightning_envs.resilience import attributes, torch_internals
+from lightning_envs.resilience import attributes
 from lightning_envs.resilience.attributes import Path, Roots
 
 # By path: the kind of generator, and its state. Bytes compare quickly, and cross between processes without a file.
@@ -89,12 +90,17 @@ def _is_generator(value: Any, device: torch.device | None) -> bool:
 
 def _read(generator: Any) -> tuple[str, bytes]:
     if isinstance(generator, torch.Generator | _OfDevice):
-        return f"torch {generator.device.type}", torch_internals.tensor_bytes(generator.get_state())
+        raw = generator.get_state()
+        return f"torch {generator.device.type}", ctypes.string_at(raw.data_ptr(), raw.numel())
     if generator is random or isinstance(generator, random.Random):
         return "python", pickle.dumps(generator.getstate())
     if hasattr(generator, "bit_generator") and hasattr(generator.bit_generator, "state"):
         return type(generator.bit_generator).__name__, pickle.dumps(generator.bit_generator.state)
-    return "RandomState", pickle.dumps(generator.get_state(legacy=False))
+    state = generator.get_state(legacy=False)
+    if state["bit_generator"] == "MT19937":
+        # This is read at every batch, and an array takes several times as long to pickle.
+        state["state"]["key"] = state["state"]["key"].tobytes()
+    return "RandomState", pickle.dumps(state)
 
 
 def _write(generator: Any, kind: str, state: bytes) -> None:
@@ -103,7 +109,10 @@ def _write(generator: Any, kind: str, state: bytes) -> None:
     elif kind == "python":
         generator.setstate(pickle.loads(state))
     elif kind == "RandomState":
-        generator.set_state(pickle.loads(state))
+        fields = pickle.loads(state)
+        if fields["bit_generator"] == "MT19937":
+            fields["state"]["key"] = sys.modules["numpy"].frombuffer(fields["state"]["key"], "uint32")
+        generator.set_state(fields)
     else:
         generator.bit_generator.state = pickle.loads(state)
 

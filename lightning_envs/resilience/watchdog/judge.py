@@ -148,7 +148,7 @@ class StragglerWatch:
         since, steps_before = self._last
         if now - since < self._pause or steps - steps_before <= stragglers.FEWEST_STEPS:
             return
-        self._last, self._pause = (now, steps), min(2 * self._pause, _LONGEST_PAUSE)
+        self._last, self._pause = (now, steps), min(4 * self._pause, _LONGEST_PAUSE)
         most = min(2000, max(200, 200_000 // len(self._hosts)))
         answers = self._ask({"topic": "arrivals", "most": most}, _SECONDS_FOR_EVIDENCE)
         seconds = (now - since) / (steps - steps_before)
