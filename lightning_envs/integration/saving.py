@@ -77,11 +77,6 @@ class Saver:
         """Training must not wait for a write."""
         return checkpoints.saves_plainly(self._trainer) and not (self._in_flight and self._in_flight.is_busy)
 
-    def wait_for_save(self) -> None:
-        if self._in_flight is not None:
-            self._in_flight.wait_for_save()
-            self._in_flight = None
-
     def close(self) -> None:
         if self._in_flight is not None:
             self._in_flight.wait_for_last_save()
@@ -89,14 +84,16 @@ class Saver:
 
     def _wait_for_save_on_all_ranks(self) -> None:
         if self._has_saved_by_the_clock:
-            self.wait_for_save()
+            if self._in_flight is not None:
+                self._in_flight.wait_for_save()
+                self._in_flight = None
             self._guard.wait_for_all("the end of the save before")
 
     @contextlib.contextmanager
     def watching_the_script(self) -> Iterator[None]:
         """Surround the save of a ModelCheckpoint."""
-        self.wait_for_save()
-        start, spent = time.monotonic(), session().seconds_following
+        with self._at_rest():
+            start, spent = time.monotonic(), session().seconds_following
         with self._knowing_the_save(), checkpoints.around_writes(self._trainer, self._protect_base, self._note_scripts):
             yield
         own = session().seconds_following - spent
@@ -104,7 +101,13 @@ class Saver:
 
     def note_any_save(self) -> None:
         if not self._is_known_save:
-            self.wait_for_save()
+            self._add_nothing()
+
+    def _at_rest(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._in_flight is None else self._in_flight.at_rest()
+
+    def _add_nothing(self) -> None:
+        with self._at_rest():
             self._note_outdated()
 
     def _note_outdated(self) -> None:
@@ -123,8 +126,9 @@ class Saver:
             self._is_known_save = False
 
     def _protect_base(self, path: str) -> None:
-        if self.latest is not None:
-            bases.protect(Save(self.directory, self.latest), path)
+        with self._at_rest():
+            if self.latest is not None:
+                bases.protect(Save(self.directory, self.latest), path)
 
     def _note_scripts(self, checkpoint: dict[str, Any], path: str) -> None:
         """Of two at one step the first is kept, since `last.ckpt` comes second and will be overwritten."""
@@ -136,22 +140,21 @@ class Saver:
         """Add to the script's checkpoint. With `again`, the next boundary is to do so once more."""
         base, self.base = self.base, self.base if again else None
         assert base is not None
-        self.wait_for_save()
         # Only its own strategy could save what has changed in a sharded model.
         if checkpoints.is_sharded(self._trainer) and base.global_step != self._trainer.global_step:
-            self._note_outdated()
+            self._add_nothing()
             return
         has_time = self._had_time or not self._trainer.is_global_zero
         if self._trainer.strategy.reduce_boolean_decision(has_time, all=True):
+            self._wait_for_save_on_all_ranks()
             with self._spending(), self._surviving():
                 self._save(stage, base, goes_on=True)
         else:
-            self._note_outdated()
+            self._add_nothing()
 
     def pass_over_base(self) -> None:
         self.base = None
-        self.wait_for_save()
-        self._note_outdated()
+        self._add_nothing()
 
     def _has_time(self) -> bool:
         self._had_time = session().seconds_following < _FREE_SECONDS + _FREE_SHARE * (time.monotonic() - _START)

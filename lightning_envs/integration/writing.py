@@ -4,7 +4,7 @@ import atexit
 import contextlib
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from lightning_envs.api import watching
 from lightning_envs.core.deadline import Background
@@ -12,6 +12,7 @@ from lightning_envs.core.errors import LaunchTimeout
 from lightning_envs.core.log import log
 from lightning_envs.resilience.checkpoints import CheckpointDirectory
 from lightning_envs.resilience.spare import Spare
+from lightning_envs.session import session
 
 _SECONDS_TO_WRITE = 6 * 3600.0
 _SECONDS_IN_SILENCE = 2.0
@@ -24,6 +25,8 @@ class Writing:
         self._folder = directory.folder
         self._spare = spare
         self._pid = os.getpid()
+        # There SIGTERM follows any rank's failure, and SIGKILL follows that.
+        self._is_managed = session().scheduler().name is not None or session().launch().launcher is not None
         self._thread = Background(
             lambda: write() if spare is None or spare.turns_out_needed() else directory.discard(save)
         )
@@ -33,6 +36,16 @@ class Writing:
     @property
     def is_busy(self) -> bool:
         return (self._spare is None or self._spare.is_needed) and not self._thread.wait(0)
+
+    @contextlib.contextmanager
+    def at_rest(self) -> Iterator[None]:
+        """Nothing is written meanwhile, but a spare is kept."""
+        with self._spare.undecided() if self._spare else contextlib.nullcontext(False) as is_held:
+            if is_held:
+                yield
+                return
+        self.wait_for_save()
+        yield
 
     def wait_for_save(self) -> None:
         """Another save follows, so a spare is dropped. The watchdog knows a save by the word in a function's name."""
@@ -54,9 +67,21 @@ class Writing:
             return
         if self._spare is not None:
             self._spare.decide(is_needed=True)
-        with contextlib.ExitStack() as stack:
+        with _putting_off_sigterm() if self._is_managed else contextlib.nullcontext(), contextlib.ExitStack() as stack:
             if not self._thread.wait(_SECONDS_IN_SILENCE):
-                log.warning("Waiting for a save in %s. Ctrl-C or SIGTERM ends the process without it.", self._folder)
-                for number in filter(signal.getsignal, (signal.SIGINT, signal.SIGTERM)):
+                log.warning("Waiting for a save in %s. Ctrl-C ends the process without it.", self._folder)
+                for number in filter(signal.getsignal, [signal.SIGINT, *[signal.SIGTERM] * (not self._is_managed)]):
                     stack.callback(signal.signal, number, signal.signal(number, signal.SIG_DFL))
             self.wait_for_save()
+
+
+@contextlib.contextmanager
+def _putting_off_sigterm() -> Iterator[None]:
+    received = []
+    before = signal.signal(signal.SIGTERM, lambda number, _: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
+        if received:
+            signal.raise_signal(signal.SIGTERM)

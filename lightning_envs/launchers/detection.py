@@ -4,6 +4,8 @@ import contextlib
 import functools
 import itertools
 import os
+import re
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from importlib.metadata import EntryPoint
@@ -85,9 +87,12 @@ class Launchers:
             if launch is None:
                 return None
             _check_place(launch)
-        except LaunchError:
-            if self.mode(environ) == name or not _are_strays(self.all()[name], environ):
+        except LaunchError as error:
+            if self.mode(environ) != name and _are_strays(self.all()[name], environ):
+                return None
+            if not self._is_an_environments_name(name):
                 raise
+            warnings.warn(f"The launch is left to the registered environment {name!r}: {error}", stacklevel=1)
             return None
         except Exception as error:
             self._blame(name, error)
@@ -104,7 +109,9 @@ class Launchers:
         return [mark for launcher in self.all().values() for mark in launcher._task_marks(environ)]
 
     def variable_prefixes(self) -> tuple[str, ...]:
-        prefixes = ((each._variable_prefixes, f"{name.upper()}_") for name, each in self.all().items())
+        prefixes = (
+            (each._variable_prefixes, re.sub(r"\W", "_", f"{name}_".upper())) for name, each in self.all().items()
+        )
         return tuple(prefix for given, default in prefixes for prefix in ([default] if given is None else given))
 
     def is_helper(self, launch: Launch) -> bool:
@@ -152,6 +159,7 @@ class Launchers:
 
     def _runs_inside(self, launcher: Launcher, deeper: Launch, environ: Environ) -> bool:
         """Only a task that may stand for a whole node starts launchers that leave no marks."""
+        # An outside launcher cannot say whether it sets RANK or NODE_RANK itself.
         is_a_node = deeper.may_start_siblings and deeper.launcher not in self._outside
         if deeper.left_to_lightning or not (is_a_node or deeper.world_size == 1):
             return False
@@ -188,9 +196,12 @@ class Launchers:
         with contextlib.suppress(Exception):
             claims_selectively = self.all()[name].read({}) is None
         if claims_selectively or not self.is_outside(name):
+            plugin = (
+                f" If they are right, the fault is in {self._outside[name].value}." if self.is_outside(name) else ""
+            )
             raise LaunchError(
                 f"The launcher {name!r} could not read this process's variables: {error!r}.\n"
-                f"Do not unset or override them. If {name} did not start this process, unset them all."
+                f"Do not unset or override them. If {name} did not start this process, unset them all.{plugin}"
             ) from error
         self._installed.discard(self._outside.pop(name), error)
         self._settled = False

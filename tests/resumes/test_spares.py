@@ -2,6 +2,7 @@
 
 import io
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from pytorch_lightning.callbacks import LambdaCallback
 from pytorch_lightning.plugins import TorchCheckpointIO
 
 from lightning_envs.core import settings
+from lightning_envs.integration import writing
 from lightning_envs.resilience import save_timer, spare
 from lightning_envs.resilience.save_timer import SaveTimer
 from lightning_envs.resilience.snapshot import Snapshot
@@ -107,14 +109,51 @@ def test_when_spares_are_due(monkeypatch, interval, cost, expected):
     assert found == expected
 
 
-def test_long_steps_are_no_standstill(monkeypatch):
+@pytest.mark.parametrize(
+    ("gaps", "stall", "expected"),
+    [
+        pytest.param([60, 9, 1, 1, 1, 1], "10m", 4, id="the start is no pause"),
+        pytest.param([1] * 5 + [4] + [1] * 99, "10m", 10, id="a pause is remembered"),
+        pytest.param([1] * 5 + [200], "off", 15, id="before the launcher's kill"),
+        pytest.param([1] * 5 + [4], "6s", 3, id="before the watchdog"),
+        pytest.param([30] * 5, "10m", 62, id="long steps"),
+    ],
+)
+def test_what_counts_as_a_standstill(monkeypatch, gaps, stall, expected):
     now = 0
+    enter({settings.STALL: stall})
     monkeypatch.setattr(time, "monotonic", lambda: now)
     stride = spare.Stride()
-    now = 30
-    stride.note_boundary()
-    now = 60
-    assert stride.seconds_to_a_standstill() == 32
+    for gap in gaps:
+        now += gap
+        stride.note_boundary()
+    assert stride.seconds_to_a_standstill() == expected
+
+
+def test_a_save_that_gives_nothing_to_go_on_from_leaves_the_spare(at_every_step):
+    def save(trainer, *_):
+        trainer.save_checkpoint("crash.ckpt")
+
+    kill(LambdaCallback(on_exception=save), at=10)
+    assert train() == (list(range(10, 18)), unbroken())
+
+
+def test_in_a_job_sigterm_waits_for_the_write(at_every_step, monkeypatch):
+    def write(*arguments):
+        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(0.5)
+        own_write(*arguments)
+
+    own_write, seen = Snapshot.write, []
+    monkeypatch.setattr(writing, "_SECONDS_IN_SILENCE", 0)
+    monkeypatch.setattr(Snapshot, "write", write)
+    before = signal.signal(signal.SIGTERM, lambda *_: seen.extend(files("model.ckpt")))
+    try:
+        kill(at=10)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert seen == ["step-10"]
 
 
 def test_a_snapshot_takes_over_the_memory_of_the_one_before():

@@ -183,7 +183,7 @@ def test_a_broken_plugin_gives_one_warning_and_the_rest_go_on(install, target):
 def test_a_broken_launch_is_an_error_and_not_a_lone_process(install, environ, cause):
     install("acme_launcher", ACME, launchers={"acme": "Acme"})
     enter(environ)
-    with pytest.raises(LaunchError, match=f"The launcher 'acme' could not read .*{cause}"):
+    with pytest.raises(LaunchError, match=f"(?s)'acme' could not read .*{cause}.*acme_launcher:Acme"):
         pl.Trainer()
 
 
@@ -195,13 +195,15 @@ def test_errors_use_the_launchers_words(install):
         pl.Trainer(devices=4)
 
 
-def test_a_launchers_own_variables_do_not_change_the_run_id(install):
+@pytest.mark.parametrize(("name", "prefix"), [("acme", "ACME"), ("acme-run", "ACME_RUN")])
+def test_a_launchers_own_variables_do_not_change_the_run_id(install, name, prefix):
     def run_id(attempt, step, seed):
         session._current = session.Session()
-        enter({**batch(SLURM_RESTART_COUNT=attempt, SEED=seed), **acme(0, 1, 0, ACME_JOB=step)})
+        own = {key.replace("ACME", prefix): value for key, value in acme(0, 1, 0, ACME_JOB=step).items()}
+        enter({**batch(SLURM_RESTART_COUNT=attempt, SEED=seed), **own})
         return envs.run_id()
 
-    install("acme_launcher", ACME, launchers={"acme": "Acme"})
+    install("acme_launcher", ACME.replace("ACME", prefix), launchers={name: "Acme"})
     first, second = run_id(0, step=1, seed=1), run_id(0, step=2, seed=2)
     assert run_id(1, step=3, seed=2) == second != first
 
@@ -247,6 +249,13 @@ def test_the_helpers_are_not_silently_wrong_under_such_an_environment(install, p
         envs.share("a", int)
     done = python("import sys, lightning_envs; lightning_envs.current(); print('torch' in sys.modules)")
     assert (done.stdout, "the environment 'flux' may know better" in done.stderr) == ("False\n", True)
+
+
+def test_our_launcher_of_the_same_name_does_not_refuse_such_an_environments_launch(install):
+    install("flux_env", FLUX, environments={"flux": "Flux"})
+    enter({"FLUX_JOB_ID": "1", "FLUX_TASK_RANK": "5", "FLUX_JOB_SIZE": "6"})
+    with pytest.warns(UserWarning, match="left to the registered environment 'flux'|has 6 ranks"):
+        assert (envs.share("a", int), bool(envs.run_id()), environment_of(pl.Trainer())) == (0, True, "Flux")
 
 
 def test_a_class_that_learns_its_size_from_the_trainer_hides_no_launcher(install):
