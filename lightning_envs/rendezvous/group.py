@@ -1,7 +1,9 @@
 """The last checks before a process group forms, and the store that it forms on."""
 
+import atexit
 import json
 import os
+import time
 from collections import Counter
 from datetime import timedelta
 from typing import NamedTuple
@@ -18,6 +20,7 @@ from lightning_envs.rendezvous.exchange import Post
 from lightning_envs.rendezvous.rendezvous import Rendezvous
 
 _LONGEST_QUOTE = 300
+_SECONDS_FOR_GLOO = 0.1
 
 
 class Intent(NamedTuple):
@@ -40,7 +43,15 @@ def summarise(value: object) -> list[str]:
 
 def agree(rendezvous: Rendezvous, intent: Intent, deadline: Deadline) -> bool:
     """Raise on all ranks unless their intents fit together. Return whether all of them handle pre-emption."""
+    atexit.unregister(_let_gloo_finish)
+    atexit.register(_let_gloo_finish)
     return bool(rendezvous.ask("the start of the process group", intent, _judge, deadline))
+
+
+def _let_gloo_finish() -> None:
+    """Its threads need the GIL to free the last collective's tensors, and abort the process if Python is exiting."""
+    if dist.is_initialized():
+        time.sleep(_SECONDS_FOR_GLOO)
 
 
 def choose_gpu(rendezvous: Rendezvous, visible: int, deadline: Deadline) -> int:
