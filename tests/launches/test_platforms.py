@@ -86,6 +86,7 @@ def documented_script(cluster, number, ours):
     batch_script(cluster, re.sub("|".join(ours), lambda match: ours[match[0]], script))
 
 
+@slow
 def test_grid_engine_warns_and_requeues(cluster, others):
     """The run is longer than two soft limits. Grid Engine warns only once, and does not count past one restart."""
     documented_script(cluster, 1, {"smp 2": "2-a-host 2", "3:55:00": "30"})

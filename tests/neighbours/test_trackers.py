@@ -42,6 +42,7 @@ def test_wandb_makes_one_run(cluster):
     assert result.output.count(f"of 2 {LEARNED}") == 2
 
 
+@pytest.mark.slow
 def test_clearml_makes_one_task(cluster):
     line = "torchrun --standalone --nproc-per-node=2 --no-python $RUN"
     result = cluster.run(line, EXAMPLES / "with_clearml.py", env={"CLEARML_OFFLINE_MODE": 1}).succeeded()
