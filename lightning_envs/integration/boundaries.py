@@ -39,7 +39,7 @@ class Boundaries:
         recording = self._fit.recording
         recording.is_at_first_batch, self._batch = not self._batch, self._batch + _A_BATCH
         self._pace.note_batch()
-        self._saver.stride.note_boundary()
+        self._note_stride()
         if not may_stop:
             return
         # Between optimizer steps, the gradients gathered so far would have to be saved too. And a stop waits for one
@@ -75,7 +75,7 @@ class Boundaries:
 
     def before_validation_batch(self) -> None:
         """Never a loader's first, so that a hook which must be called has some results to work on."""
-        self._saver.stride.note_boundary()
+        self._note_stride()
         if self._validation_batches:
             if self._fit.guard.stops_in_stretch(self._loader + self._validation_batches):
                 raise _Stop
@@ -99,6 +99,10 @@ class Boundaries:
         self._fit.guard.close()
         if self._timer is not None:
             self._timer.close()
+
+    def _note_stride(self) -> None:
+        if self._timer is not None:
+            self._saver.stride.note_boundary()
 
     def _follow(self, stage: str, *, again: bool = False) -> None:
         if self._saver.base is not None and self._fit.recording.would_lose_gradients:

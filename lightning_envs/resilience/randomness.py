@@ -1,6 +1,5 @@
 """The states of random number generators: the process's own, and those that a script keeps in its objects."""
 
-import ctypes
 import importlib
 import pickle
 import random
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lightning_envs.resilience import attributes
+from lightning_envs.resilience import attributes, torch_internals
 from lightning_envs.resilience.attributes import Path, Roots
 
 # By path: the kind of generator, and its state. Bytes compare quickly, and cross between processes without a file.
@@ -90,8 +89,7 @@ def _is_generator(value: Any, device: torch.device | None) -> bool:
 
 def _read(generator: Any) -> tuple[str, bytes]:
     if isinstance(generator, torch.Generator | _OfDevice):
-        raw = generator.get_state()
-        return f"torch {generator.device.type}", ctypes.string_at(raw.data_ptr(), raw.numel())
+        return f"torch {generator.device.type}", torch_internals.tensor_bytes(generator.get_state())
     if generator is random or isinstance(generator, random.Random):
         return "python", pickle.dumps(generator.getstate())
     if hasattr(generator, "bit_generator") and hasattr(generator.bit_generator, "state"):
