@@ -1,5 +1,6 @@
 """Deal the rest of an epoch to another number of ranks."""
 
+import math
 from array import array
 from collections import Counter
 from itertools import chain, cycle, islice, zip_longest
@@ -33,30 +34,35 @@ def rest_of_epoch(recorder: IndexRecorder, recorded: dict[str, Any], used: bytes
         dist.get_rank() if world_size > 1 else 0,
         world_size,
         recorder.loader.batch_size or getattr(sampler, "batch_size", None),
-        full=bool(getattr(sampler, "drop_last", False)),
     )
     return rest if hasattr(own[0], "__len__") else [sample for batch in rest for sample in batch]
 
 
 def deal(
-    batches: list[list[int]], used: "array[int]", rank: int, world_size: int, batch_size: int | None, *, full: bool
+    batches: list[list[int]], used: "array[int]", rank: int, world_size: int, batch_size: int | None
 ) -> list[list[int]]:
-    """Every rank gets the same number of batches, and at least one. Samples are repeated to fill them."""
+    """Every rank gets the same number of batches, and at least one. Samples are repeated to fill them.
+
+    No batch is smaller than the loader's own smallest: the script may not bear that, as with BatchNorm and one sample.
+    """
+    smallest = min(map(len, batches))
     unused = Counter(chain.from_iterable(batches)) - Counter(used)
     left: list[list[int]] = []
     for batch in batches:
-        left.append([])
+        fresh: list[int] = []
+        repeats: list[int] = []
         for sample in batch:
-            if unused[sample] > 0:
-                unused[sample] -= 1
-                left[-1].append(sample)
-    left = [batch for batch in left if batch] or batches[:1]
+            unused[sample] -= 1
+            (fresh if unused[sample] >= 0 else repeats).append(sample)
+        if fresh:
+            left.append(fresh if batch_size else (fresh + repeats)[: max(len(fresh), smallest)])
+    left = left or batches[:1]
     if batch_size is None:
         # A batch sampler may have grouped these for a reason, such as their length.
-        return _filled(left, world_size)[rank::world_size]
-    own = _filled(list(chain.from_iterable(left)), world_size * (batch_size if full else 1))[rank::world_size]
-    return [own[start : start + batch_size] for start in range(0, len(own), batch_size)]
-
-
-def _filled(items: list[Any], multiple: int) -> list[Any]:
-    return list(islice(cycle(items), len(items) + -len(items) % multiple))
+        return list(islice(cycle(left), rank, len(left) + -len(left) % world_size, world_size))
+    samples = list(chain.from_iterable(left))
+    count = math.ceil(len(samples) / world_size)
+    count += max(0, smallest - (count % batch_size or batch_size))
+    # Samples that are already used fill up too, so that a short rest is not one sample many times over.
+    own = list(islice(chain(samples, cycle(chain.from_iterable(batches))), rank, count * world_size, world_size))
+    return [own[start : start + batch_size] for start in range(0, count, batch_size)]

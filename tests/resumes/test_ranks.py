@@ -65,13 +65,33 @@ def test_another_number_of_ranks_loses_no_sample(sizes, loader):
     assert attempts[-1].log.count(f"not exact: the number of ranks is {sizes[2]}") == 1
 
 
-@pytest.mark.parametrize("seed", range(40))
+@slow
+def test_a_rest_that_leaves_each_rank_one_sample_for_batch_norm():
+    said = {"trainer": {**CPU, "limit_val_batches": 0}}
+    first, last = launch(1, stop="0 training 8", **said), launch(3, **said)
+    assert (len(first.samples(0)), len(last.samples(0))) == (16, 48)
+
+
+@pytest.mark.parametrize("seed", range(200))
 def test_dealing(seed):
     dice = random.Random(seed)
     samples, size, ranks = dice.choices(range(30), k=dice.randint(1, 40)), dice.randint(1, 5), dice.randint(1, 6)
     batches = [samples[start : start + size] for start in range(0, len(samples), size)]
-    used, batch_size, full = dice.sample(samples, dice.randint(0, len(samples))), dice.choice([size, None]), seed % 2
-    hands = [dealing.deal(batches, array("q", used), rank, ranks, batch_size, full=full) for rank in range(ranks)]
+    used, batch_size = dice.sample(samples, dice.randint(0, len(samples))), dice.choice([size, None])
+    hands = [dealing.deal(batches, array("q", used), rank, ranks, batch_size) for rank in range(ranks)]
     assert len({len(hand) for hand in hands} - {0}) == 1
     assert Counter(used) + Counter(sample for hand in hands for batch in hand for sample in batch) >= Counter(samples)
-    assert not (full and batch_size) or {len(batch) for hand in hands for batch in hand} == {size}
+    assert all(len(batches[-1]) <= len(batch) <= size for hand in hands for batch in hand)
+
+
+@pytest.mark.parametrize(
+    ("used", "ranks", "batch_size", "hands"),
+    [
+        ([0, 1, 2], 1, 2, [[[3, 4], [5, 0]]]),
+        ([0, 1, 2, 3, 4], 2, 2, [[[5, 1]], [[0, 2]]]),
+        ([0, 1, 2], 1, None, [[[3, 2], [4, 5]]]),
+    ],
+)
+def test_no_batch_of_one_is_dealt_where_the_loader_has_none(used, ranks, batch_size, hands):
+    batches = [[0, 1], [2, 3], [4, 5]]
+    assert [dealing.deal(batches, array("q", used), rank, ranks, batch_size) for rank in range(ranks)] == hands
