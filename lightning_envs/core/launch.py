@@ -75,6 +75,12 @@ class Launch:
     def on_one_host(self) -> bool:
         return self.local_world_size == self.world_size
 
+    def _labelled(self, **labels: Any) -> "Launch":
+        """As `replace`, for fields that need no check. It takes a fifth of the time."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), **labels)
+        return copy
+
     def with_siblings(self, count: int) -> "Launch":
         """This task's place once Lightning has made `count` processes of each task."""
         return replace(

@@ -1,6 +1,7 @@
 """Where a launch's ranks look for rank 0."""
 
 import hashlib
+import struct
 from dataclasses import dataclass, replace
 
 from lightning_envs.core import files
@@ -9,7 +10,7 @@ from lightning_envs.core.launch import Launch
 LOOPBACK = "127.0.0.1"
 # Below Linux's ephemeral range, and below the 29400 and 29500 that torch and Bagua default to.
 _PORTS = range(20000, 29000)
-_CANDIDATES = 6
+_CANDIDATES = struct.Struct(">6I")
 
 
 @dataclass(frozen=True)
@@ -44,4 +45,4 @@ class Route:
 
 def derive_ports(identity: str) -> tuple[int, ...]:
     seed = hashlib.sha256(identity.encode(errors="replace")).digest()
-    return tuple(_PORTS[int.from_bytes(seed[4 * i : 4 * i + 4], "big") % len(_PORTS)] for i in range(_CANDIDATES))
+    return tuple([_PORTS[number % len(_PORTS)] for number in _CANDIDATES.unpack_from(seed)])

@@ -37,7 +37,7 @@ def mode(environ: Environ, names: Collection[str]) -> str:
 
 
 def is_off() -> bool:
-    return os.environ.get(MODE, "").strip().lower() == "off"
+    return (variables.text(os.environ, MODE) or "").lower() == "off"
 
 
 def timeout(default: float) -> float:

@@ -4,6 +4,7 @@ import ipaddress
 import os
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from lightning_envs.core.errors import LaunchError
 
@@ -15,6 +16,11 @@ _HOST_NAME = re.compile(r"(?=.{1,254}$)\w[\w-]{0,62}(\.[\w-]{1,63})*\.?", re.ASC
 
 
 def text(environ: Environ, name: str) -> str | None:
+    if type(environ) is os._Environ:
+        # Its `get` raises two exceptions for an unset name, which most are; and some are looked up in every step.
+        real: Any = environ
+        raw = real._data.get(real.encodekey(name))
+        return None if raw is None else real.decodevalue(raw).strip() or None
     return environ.get(name, "").strip() or None
 
 
@@ -31,10 +37,10 @@ def integer(environ: Environ, name: str, lowest: int = 0, highest: int = LARGEST
     value = text(environ, name)
     if value is None:
         return None
-    if not _INTEGER.fullmatch(value) or not lowest <= int(value) <= highest:
+    if not _INTEGER.fullmatch(value) or not lowest <= (number := int(value)) <= highest:
         bounds = f"of at least {lowest}" if highest == LARGEST_COUNT else f"from {lowest} to {highest}"
         raise invalid(environ, name, f"a whole number {bounds}")
-    return int(value)
+    return number
 
 
 def require(environ: Environ, names: tuple[str, ...], seen: str, fix: str) -> None:

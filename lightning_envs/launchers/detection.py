@@ -97,8 +97,7 @@ class Launchers:
         except Exception as error:
             self._blame(name, error)
             return None
-        return replace(
-            launch,
+        return launch._labelled(
             launcher=name,
             main_address=launch.main_address or _if_valid(variables.main_address, environ),
             main_port=launch.main_port or _if_valid(variables.main_port, environ),
@@ -134,21 +133,22 @@ class Launchers:
     def _innermost(self, environ: Environ) -> Launch | None:
         found = None
         for peers in self._by_depth:
-            claims = [
-                launch
-                for name, launcher in peers
-                if (found is None or self._runs_inside(launcher, found, environ))
-                and not launcher._why_hidden(environ)
-                and (launch := self.read(name, environ)) is not None
-            ]
+            claims = []
+            for name, launcher in peers:
+                if found and not (launcher._overrules(environ, found) and self._is_credible(launcher, environ)):
+                    continue
+                if not launcher._why_hidden(environ) and (launch := self.read(name, environ)):
+                    claims.append(launch)
             if not claims:
                 continue
-            if len({(claim.rank, claim.world_size) for claim in claims}) > 1:
+            if any((claim.rank, claim.world_size) != (claims[0].rank, claims[0].world_size) for claim in claims[1:]):
                 raise LaunchError(
                     f"Launchers of the same depth disagree about this process: {' and '.join(map(str, claims))}.\n"
                     f"Name the one that started it, as in LIGHTNING_ENVS={claims[0].launcher}."
                 )
             found = claims[0]
+            if not self._may_start_unmarked_launchers(found):
+                break
         return found
 
     def _under_released_name(self, launch: Launch, environ: Environ) -> Launch:
@@ -157,14 +157,16 @@ class Launchers:
                 return replace(launch, launcher=name, reader=launch.launcher)
         return launch
 
-    def _runs_inside(self, launcher: Launcher, deeper: Launch, environ: Environ) -> bool:
-        """Only a task that may stand for a whole node starts launchers that leave no marks."""
+    def _may_start_unmarked_launchers(self, deeper: Launch) -> bool:
+        """Only a task that may stand for a whole node does."""
         # An outside launcher cannot say whether it sets RANK or NODE_RANK itself.
         is_a_node = deeper.may_start_siblings and deeper.launcher not in self._outside
-        if deeper.left_to_lightning or not (is_a_node or deeper.world_size == 1):
-            return False
-        return launcher._overrules(environ, deeper) and not (
-            launcher._ranks_by_hand and any(each._sets_rank and _claims(each, environ) for each in self.all().values())
+        return (is_a_node or deeper.world_size == 1) and not deeper.left_to_lightning
+
+    def _is_credible(self, inner: Launcher, environ: Environ) -> bool:
+        """RANK is no sign of an inner launcher where another sets it."""
+        return not (
+            inner._ranks_by_hand and any(each._sets_rank and _claims(each, environ) for each in self.all().values())
         )
 
     def _is_an_environments_name(self, name: str) -> bool:

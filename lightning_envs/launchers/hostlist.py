@@ -12,6 +12,7 @@ MOST_HOSTS = 1_000_000
 _LONGEST_RANGE = 65_536
 _LONGEST_NAME = 255
 _ITEM = re.compile(r"(?:[^\s,\[\]]+|\[[^\[\]]*\])+")
+_BRACKET = re.compile(r"[\[\]]")
 _GROUP = re.compile(r"\[([^\]]*)\]")
 _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,18})")
@@ -40,7 +41,10 @@ def expand_hostlist(text: str) -> list[str]:
 def first_host(text: str) -> str:
     """Return the first name without expanding the rest, which every rank of a large job would pay for."""
     for literals, groups in _items(text):
-        return next(_names(literals, [[(group[0][0][:1], group[0][1])] for group in groups]))
+        name = literals[0]
+        for ((numbers, width), *_), literal in zip(groups, literals[1:], strict=True):
+            name += f"{numbers[0]:0{width}}{literal}"
+        return name
     raise _malformed(text, "it is empty")
 
 
@@ -76,7 +80,7 @@ def _items(text: str) -> Iterator[tuple[list[str], list[list[_Range]]]]:
     """Yield each item as its bracket groups and the literal text around them."""
     end = 0
     for item in _ITEM.finditer(text):
-        if any(bracket in text[end : item.start()] or text.startswith(bracket, item.end()) for bracket in "[]"):
+        if _BRACKET.search(text, end, item.start()) or _BRACKET.match(text, item.end()):
             raise _malformed(text, "a bracket has no partner")
         end = item.end()
         parts = _GROUP.split(item[0])
@@ -85,7 +89,7 @@ def _items(text: str) -> Iterator[tuple[list[str], list[list[_Range]]]]:
         if sum(map(len, literals)) + len(groups) > _LONGEST_NAME:
             raise _malformed(text, f"a name is longer than {_LONGEST_NAME} characters")
         yield literals, groups
-    if any(bracket in text[end:] for bracket in "[]"):
+    if _BRACKET.search(text, end):
         raise _malformed(text, "a bracket has no partner")
 
 

@@ -10,7 +10,7 @@ from lightning_envs.core import processes, variables
 from lightning_envs.core.deadline import Deadline
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.launch import Launch, alone
-from lightning_envs.core.route import Route
+from lightning_envs.core.route import Route, derive_ports
 from lightning_envs.core.variables import Environ
 from lightning_envs.launchers.base import Launcher, Listen
 from lightning_envs.launchers.hostlist import first_host
@@ -20,6 +20,7 @@ from lightning_envs.schedulers.slurm import Slurm
 _LAST_ORDINARY_STEP = 0xFFFFFFF0
 # Lightning ignores a job of this name, so people use it to run tasks apart. The second is a note of our own.
 _ESCAPE, _NAMED_BY_SALLOC = "interactive", "named by salloc"
+_COUNT = re.compile("[0-9]{1,9}")
 _TASK_COUNT = re.compile(r"([1-9][0-9]{0,8})(?:\(x([1-9][0-9]{0,8})\))?")
 
 
@@ -39,7 +40,7 @@ class Srun(Launcher):
     _hint_for_one_task = " A batch script or a shell is one task: put `srun` before the command."
 
     def read(self, environ: Environ) -> Launch | None:
-        marks = ("SLURM_JOB_NODELIST", "SLURM_NTASKS", "SLURM_STEP_NUM_TASKS")
+        marks = ("SLURM_STEP_NUM_TASKS", "SLURM_JOB_NODELIST", "SLURM_NTASKS")
         if not any(variables.text(environ, name) for name in marks) or (job := Slurm().read(environ)) is None:
             return None
         step = _step(environ)
@@ -74,7 +75,7 @@ class Srun(Launcher):
         if self._is_batch_script(environ):
             # It was submitted from inside a step, and has that step's variables.
             corrections["SLURM_STEP_ID"] = "-5"
-        if "SLURM_PTY_PORT" in environ and not self._may_be_in_terminal_shell:
+        if variables.text(environ, "SLURM_PTY_PORT") and not self._may_be_in_terminal_shell:
             corrections["SLURM_PTY_PORT"] = ""
         is_of_several = variables.text(environ, "SLURM_STEP_NUM_TASKS") != "1"
         if is_of_several and variables.text(environ, "SLURM_JOB_NAME") == _ESCAPE and self._was_named_by_salloc:
@@ -89,9 +90,10 @@ class Srun(Launcher):
     def _is_batch_script(self, environ: Environ) -> bool:
         if self._task_and_daemon is not None:
             return f"[{environ.get('SLURM_JOB_ID')}.batch]" in self._task_and_daemon[1].read("cmdline")
-        nodes = [environ.get(name, "") for name in ("SLURM_JOB_NUM_NODES", "SLURM_STEP_NUM_NODES")]
-        is_comparable = "SLURM_HET_SIZE" not in environ and all(map(re.compile("[0-9]{1,9}").fullmatch, nodes))
-        return is_comparable and int(nodes[0]) < int(nodes[1])
+        of_job = variables.text(environ, "SLURM_JOB_NUM_NODES") or ""
+        of_step = variables.text(environ, "SLURM_STEP_NUM_NODES") or ""
+        is_comparable = _COUNT.fullmatch(of_job) and _COUNT.fullmatch(of_step) and "SLURM_HET_SIZE" not in environ
+        return bool(is_comparable) and int(of_job) < int(of_step)
 
     @property
     def _may_be_in_terminal_shell(self) -> bool:
@@ -126,14 +128,18 @@ class Srun(Launcher):
         return "SLURM_STEP_NUM_TASKS marks a step of srun"
 
     def _route(self, launch: Launch, given: Route, deadline: Deadline, listen: Listen) -> Route:
-        route = given.with_derived_ports(launch)
-        if route.hosts or launch.hostlist is None:
-            return route
+        if given.hosts or launch.on_one_host or launch.hostlist is None:
+            return given.with_derived_ports(launch)
         # The step's first node always runs a task, though not always rank 0.
         first = first_host(launch.hostlist)
         on_first = launch.node_name == first if launch.node_name else launch.node_rank == 0
-        hosts_bootstrap = on_first and launch.local_rank == 0
-        return replace(route, hosts=(first,), source="the first node of the step", hosts_bootstrap=hosts_bootstrap)
+        return replace(
+            given,
+            hosts=(first,),
+            source="the first node of the step",
+            derived_ports=derive_ports(given.identity),
+            hosts_bootstrap=on_first and launch.local_rank == 0,
+        )
 
 
 def _step(environ: Environ) -> int | None:
