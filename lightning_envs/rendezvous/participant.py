@@ -54,7 +54,8 @@ class Participant:
             raise
         if not answered and not self._withdraw(asking, expired=deadline.seconds):
             raise self._unanswered(question, deadline)
-        if "deserted" in (reply := asking.result()):
+        # A delegate that leaves after our deadline has only run out of time too.
+        if "deserted" in (reply := asking.result()) and answered:
             cause = (
                 f"Another rank on {socket.gethostname()} left while rank {self._launch.rank} waited with it at "
                 f"{question.topic}.\nIts own output has the cause."

@@ -183,9 +183,11 @@ def test_the_coordinator_is_killed(waiting):
     assert all(f"ended while rank {rank} waited for it" in waiting[rank].outcome() for rank in range(1, 6))
 
 
-def test_all_neighbours_say_that_rank_zero_is_late(nodes):
+@pytest.mark.parametrize("seconds_to_connect", [0, 1])
+def test_all_neighbours_say_that_rank_zero_is_late(nodes, seconds_to_connect):
     def work():
-        meet()
+        connect = (client := meet().client).another
+        client.another = lambda: time.sleep(seconds_to_connect) or connect()
         return envs.share("a", lambda: time.sleep(4), timeout=1)
 
     for rank, outcome in enumerate(run(work, nodes())[1:], 1):
