@@ -1,6 +1,6 @@
 """The record of what the launcher said."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from lightning_envs.core.errors import LaunchError
@@ -75,16 +75,16 @@ class Launch:
     def on_one_host(self) -> bool:
         return self.local_world_size == self.world_size
 
-    def _labelled(self, **labels: Any) -> "Launch":
-        """As `replace`, for fields that need no check. It takes a fifth of the time."""
+    def _replace(self, **changes: Any) -> "Launch":
+        """As `dataclasses.replace`, in a third of the time: every detection calls this."""
         copy = object.__new__(type(self))
-        vars(copy).update(vars(self), **labels)
+        vars(copy).update(vars(self), **changes)
+        copy.__post_init__()
         return copy
 
     def with_siblings(self, count: int) -> "Launch":
         """This task's place once Lightning has made `count` processes of each task."""
-        return replace(
-            self,
+        return self._replace(
             rank=self.rank * count,
             world_size=self.world_size * count,
             local_world_size=count,

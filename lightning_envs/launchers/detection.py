@@ -7,7 +7,6 @@ import os
 import re
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
 from importlib.metadata import EntryPoint
 from typing import TypeVar
 
@@ -97,7 +96,7 @@ class Launchers:
         except Exception as error:
             self._blame(name, error)
             return None
-        return launch._labelled(
+        return launch._replace(
             launcher=name,
             main_address=launch.main_address or _if_valid(variables.main_address, environ),
             main_port=launch.main_port or _if_valid(variables.main_port, environ),
@@ -154,7 +153,7 @@ class Launchers:
     def _under_released_name(self, launch: Launch, environ: Environ) -> Launch:
         with contextlib.suppress(LaunchError):
             if (name := self.of(launch)._formerly) and not self.is_outside(name) and self.all()[name].read(environ):
-                return replace(launch, launcher=name, reader=launch.launcher)
+                return launch._replace(launcher=name, reader=launch.launcher)
         return launch
 
     def _may_start_unmarked_launchers(self, deeper: Launch) -> bool:

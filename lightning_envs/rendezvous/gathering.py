@@ -39,7 +39,7 @@ class Channel:
         return self.send_encoded(store.encode(value))
 
     def send_encoded(self, content: bytes) -> bool:
-        unsent, patience = content + b"\n", Deadline(_SECONDS_TO_SEND)
+        unsent, patience = content + b"\n", None
         while True:
             try:
                 unsent = unsent[self._socket.send(unsent, _AT_ONCE) :]
@@ -47,8 +47,11 @@ class Channel:
                 pass
             except OSError:
                 return False
-            if not unsent or not _is_ready(self._socket, select.POLLOUT, patience.left):
-                return not unsent
+            if not unsent:
+                return True
+            patience = patience or Deadline(_SECONDS_TO_SEND)
+            if not _is_ready(self._socket, select.POLLOUT, patience.left):
+                return False
 
     def wait(self, seconds: float) -> bool:
         """Tell whether a line has come in time, or the other end is gone."""
@@ -79,9 +82,10 @@ class Channel:
 
     def _read(self, seconds: float) -> bool:
         if _is_ready(self._socket, select.POLLIN, seconds):
-            chunk = b""
-            with contextlib.suppress(OSError):
+            try:
                 chunk = self._socket.recv(2**16)
+            except OSError:
+                chunk = b""
             self._received += chunk
             self._has_ended = not chunk or len(self._received) > store.LARGEST_MESSAGE
         return self._has_ended or b"\n" in self._received
@@ -150,10 +154,10 @@ def is_worthwhile(launch: Launch) -> bool:
     return launch.world_size >= FEWEST_RANKS and sys.platform == "linux"
 
 
-def namespace() -> int | None:
+def namespace() -> str | None:
     """The ranks of a node can gather if this is the same for them: containers may each have their own."""
     try:
-        return os.stat("/proc/self/ns/net").st_ino
+        return os.readlink("/proc/self/ns/net")
     except OSError:
         return None
 

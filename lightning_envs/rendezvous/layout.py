@@ -19,7 +19,7 @@ class Report(NamedTuple):
     address: str
     remembered_run_id: str | None
     # Of the network. None if this rank does not gather.
-    namespace: int | None
+    namespace: str | None
 
 
 class Seat(NamedTuple):

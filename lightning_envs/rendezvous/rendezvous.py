@@ -6,7 +6,6 @@ import os
 import secrets
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
 from lightning_envs.core import settings, variables
@@ -82,14 +81,14 @@ class Rendezvous:
             known_run_id,
             gathering.namespace() if launch.rank and gathering.is_worthwhile(launch) else None,
         )
-        with self._watching_for_rival():
+        may_have_rival = self._connection.coordinates and self._launcher._ranks_by_hand and not launch.has_siblings
+        with self._watching_for_rival() if may_have_rival else contextlib.nullcontext():
             welcome = self.ask("the rendezvous", report, lambda posts: self._welcome(posts, choose_run_id), deadline)
         self.nonce, self.run_id, address, peer, num_nodes, even, node_rank, local_size, self.neighbours = welcome
         if not settings.is_run_id(self.run_id):
             raise LaunchError(f"Rank 0 sent the run id {self.run_id!r}, which is not safe in a path.")
         self._connection.bootstrap_store = None
-        self.launch = replace(
-            launch,
+        self.launch = launch._replace(
             local_world_size=local_size,
             node_rank=node_rank,
             num_nodes=num_nodes,
@@ -155,9 +154,7 @@ class Rendezvous:
     @contextlib.contextmanager
     def _watching_for_rival(self) -> Iterator[None]:
         coordinator = self._role
-        if not isinstance(coordinator, Coordinator) or not self._launcher._ranks_by_hand or self.launch.has_siblings:
-            yield
-            return
+        assert isinstance(coordinator, Coordinator)
 
         def found(client: StoreClient) -> None:
             error = LaunchError(

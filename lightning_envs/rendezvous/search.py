@@ -108,8 +108,8 @@ def search_together(
     if isinstance(party, Channel):
         # Only a rank that has searched can say why rank 0 is not found.
         patience = min(deadline.left / 2, progress.INTERVAL_SECONDS if progress.speaks(launch) else deadline.left)
-        if isinstance(place := party.receive(patience), list):
-            return StoreClient(Place(*place), route.prefix), party
+        if isinstance(found := party.receive(patience), list):
+            return StoreClient(Place(*found[0]), found[1]), party
         party.close()
         return search(), Delegate()
     try:
@@ -117,5 +117,5 @@ def search_together(
     except BaseException:
         party.close()
         raise
-    party.admit(client.place, deadline.left)
+    party.admit([client.place, client.prefix], deadline.left)
     return client, party

@@ -1,6 +1,5 @@
 """torch's TCPStore, without its traps."""
 
-import contextlib
 import functools
 import json
 import socket
@@ -24,6 +23,7 @@ _KEYS_A_REQUEST = 1000
 _SECONDS_PAST_A_TURN = 60
 _SECONDS_IN_A_CROWD = 60
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+_DECODER = json.JSONDecoder()
 # How a TCPStore client opens: a validation with a magic number, then a ping whose four bytes come back.
 _GREETING = struct.pack("=BIB4s", 0, 0x3C85F7CE, 13, b"envs")
 # The rendezvous, the pre-emption watch, and a process group that connects by itself.
@@ -220,10 +220,14 @@ def encode(value: object) -> Any:
 
 
 def decode(content: bytes | bytearray) -> Any:
-    if len(content) <= LARGEST_MESSAGE:
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(content)
-    raise LaunchError("Another program wrote into the ranks' store.\nLaunch again with another MASTER_PORT.")
+    try:
+        if len(content) > LARGEST_MESSAGE:
+            raise ValueError("too long")
+        return _DECODER.decode(content.decode(errors="surrogatepass"))
+    except (ValueError, RecursionError):
+        raise LaunchError(
+            "Another program wrote into the ranks' store.\nLaunch again with another MASTER_PORT."
+        ) from None
 
 
 def _make_room_for(world_size: int) -> None:
