@@ -116,6 +116,10 @@ class Session:
     def scheduler(self) -> Scheduler:
         return self.schedulers.detect(os.environ)
 
+    def is_managed(self, launch: Launch) -> bool:
+        """Tell whether a launcher or a scheduler watches over this process."""
+        return launch.launcher is not None or self.scheduler().name is not None
+
     def job(self) -> Job | None:
         """Only rank 0 is sure of the attempt: thousands of ranks must not all ask the scheduler."""
         try:

@@ -79,7 +79,7 @@ def join(
     gpu = gpus.hardware_name(device.index) if device is not None and uses_nccl else None
     group.agree(rendezvous, group.Intent(gpu=gpu), deadline)
     group.export_address(launch)
-    membership.remember(launch, rendezvous.run_id)
+    membership.remember(launch, rendezvous.run_id, has_met=True)
     _export(launch)
     dist.init_process_group(
         backend,

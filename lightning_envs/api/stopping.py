@@ -64,7 +64,7 @@ class _Loop:
         rendezvous = session().meet(launch, Deadline.start()) if launch.world_size > 1 else None
         self._run_id = rendezvous.run_id if rendezvous else sharing.run_id()
         self._places = OwnLoops()
-        self._is_managed = launch.launcher is not None or session().scheduler().name is not None
+        self._is_managed = session().is_managed(launch)
         self.guard = guarding.guard_for(self._run_id, rendezvous)
         self.guard.watch("loop")
         self.calls = self.calls_in_peace = 0

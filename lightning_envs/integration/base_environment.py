@@ -9,6 +9,7 @@ from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.launch import Launch
 from lightning_envs.integration import shape
 from lightning_envs.rendezvous.rendezvous import Rendezvous
+from lightning_envs.runs import membership
 from lightning_envs.session import session
 
 if TYPE_CHECKING:
@@ -95,6 +96,9 @@ class LaunchEnvironment(ClusterEnvironment):
 
     def _task(self) -> Launch:
         """The launcher's record, with what the rendezvous has added."""
+        # Lightning asks several times a step.
+        if (joined := membership.recall()) is not None and joined.has_met:
+            return joined.launch
         launch = session().requested_launch()
         rendezvous = session().held(launch)
         return launch if rendezvous is None else rendezvous.launch

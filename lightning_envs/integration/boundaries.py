@@ -28,7 +28,8 @@ class Boundaries:
         self.is_validating = False
         self.stopped_at_the_end = False
         assert fit.saver is not None
-        self._saver = fit.saver
+        assert fit.follower is not None
+        self._saver, self._follower = fit.saver, fit.follower
         fit.guard.watch(name := str(fit.choice.number))
         self._timer = (
             SaveTimer(fit.save_every, fit.guard.rendezvous, name, fit.saver.can_take_spare) if fit.save_every else None
@@ -105,7 +106,9 @@ class Boundaries:
             self._saver.stride.note_boundary()
 
     def _follow(self, stage: str, *, again: bool = False) -> None:
-        if self._saver.base is not None and self._fit.recording.would_lose_gradients:
-            self._saver.pass_over_base()
-        elif self._saver.base is not None:
-            self._saver.follow(stage, again=again)
+        if self._follower.base is None:
+            return
+        if self._fit.recording.would_lose_gradients:
+            self._follower.pass_over_base()
+        else:
+            self._follower.follow(stage, again=again)

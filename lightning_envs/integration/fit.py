@@ -17,6 +17,7 @@ from lightning_envs.core.log import log
 from lightning_envs.integration import bases
 from lightning_envs.integration.choosing import Choice
 from lightning_envs.integration.compat import callbacks, checkpoints, loggers, loops
+from lightning_envs.integration.following import Follower
 from lightning_envs.integration.resume.recording import Recording
 from lightning_envs.integration.resume.resumption import Resumption, resumption_of
 from lightning_envs.integration.saving import SaveFailed, Saver
@@ -44,6 +45,7 @@ class Fit:
         self._run_id = run_id
         # Made once it is decided where this fit starts from.
         self.saver: Saver | None = None
+        self.follower: Follower | None = None
         self.save_every: float | None = None
         self._saves_its_end = False
         self._load: Load | None = None
@@ -108,6 +110,7 @@ class Fit:
             "the choice of a checkpoint", decide
         )
         self.saver = Saver(self.trainer, self.guard, self.recording, self.choice, CheckpointDirectory(folder))
+        self.follower = Follower(self.trainer, self.saver)
         save = _unpacked(chosen)
         self.saver.latest = self.choice.resumed
         if (load := self._load) is None:
@@ -155,13 +158,13 @@ class Fit:
         # A search goes on with its next trial, and never returns to one that was interrupted.
         if self.trainer.is_global_zero and (self._has_resumed or self._got_further() or roles.is_in_a_trial()):
             progress.note_progress(session().identity.notes(self.guard.job))
-        assert self.saver is not None
+        assert self.follower is not None
         is_saved = was_signalled or self._has_checkpoint or self._saves_its_end
-        if is_saved or self.saver.base is not None:
+        if is_saved or self.follower.base is not None:
             self.guard.wait_for_all("the end of the fit")
         if not is_saved:
-            if self.saver.base is not None:
-                self.saver.follow(FINISHED)
+            if self.follower.base is not None:
+                self.follower.follow(FINISHED)
             return
         signals, numbers = self.guard.signals, self.guard.signals_of_all("the end of training")
         if signal.SIGTERM in numbers or numbers & signals.held_back.keys():

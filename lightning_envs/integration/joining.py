@@ -76,7 +76,7 @@ def agree_on_group(strategy: Any, arrangement: planning.Arrangement) -> None:
     intent = group.Intent(gpu=gpu, alike=alike, handles_preemption=arrangement.handles_preemption)
     arrangement.handles_preemption = group.agree(rendezvous, intent, arrangement.environment._deadline())
     group.export_address(launch)
-    membership.remember(launch, rendezvous.run_id)
+    membership.remember(launch, rendezvous.run_id, has_met=True)
     if launch.rank == 0 and launch.launcher and session().first_time(rendezvous.nonce):
         group.announce(launch)
 

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import pickle
 import secrets
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,13 +24,6 @@ from lightning_envs.resilience.spare import Spare, Stride
 from lightning_envs.runs import progress
 from lightning_envs.session import session
 
-# No one has asked for the saves that follow the script's. They get so many seconds, a share of the process's time, and
-# a share of what the script's saves take.
-_FREE_SECONDS = 10.0
-_FREE_SHARE = 0.01
-_SHARE_OF_THE_SCRIPTS = 0.5
-_START = time.monotonic()
-
 
 class SaveFailed(Exception):
     """Raised on all ranks. The save before is still whole."""
@@ -48,9 +40,9 @@ class Saver:
         self.directory = directory
         # On rank 0: the record of the last save that is known to be whole.
         self.latest: dict[str, Any] | None = None
-        # The script's checkpoint that no save has followed yet.
-        self.base: Base | None = None
-        self._has_failed = self._had_time = self._is_known_save = self._has_saved_by_the_clock = False
+        self._has_failed = self._has_saved_by_the_clock = False
+        # Lightning is saving for us, or for a ModelCheckpoint that we follow.
+        self.is_known_save = False
         # On rank 0: a save that is being written or held. It alone changes `latest` until it has ended.
         self._in_flight: Writing | None = None
         self._snapshot: Snapshot | None = None
@@ -58,20 +50,25 @@ class Saver:
 
     def save(self, stage: str) -> str:
         """The last save of this process. Return the checkpoint's path."""
-        self._wait_for_save_on_all_ranks()
+        self.wait_for_save_on_all_ranks()
         return self._save(stage, None, goes_on=False)
 
     def save_and_go_on(self, stage: str, *, is_spare: bool) -> None:
         """Only rank 0 knows a spare from a periodic save."""
         # The script's hooks may keep a rank for long, and our timeout bounds only our own waits.
         self._trainer.strategy.barrier()
-        self._wait_for_save_on_all_ranks()
+        self.wait_for_save_on_all_ranks()
         # A signal may have come during that wait, and the stop must not have to wait for a further save.
         if self._guard.signals_of_all("the periodic save"):
             return
         with self._surviving():
             self._save(stage, None, goes_on=True, spare=Spare(self.stride) if is_spare else None)
         self._has_saved_by_the_clock = True
+
+    def save_after(self, base: Base, stage: str) -> None:
+        """Add to the script's checkpoint what a resume needs beside it."""
+        with self._surviving():
+            self._save(stage, base, goes_on=True)
 
     def can_take_spare(self) -> bool:
         """Training must not wait for a write."""
@@ -82,35 +79,17 @@ class Saver:
             self._in_flight.wait_for_last_save()
         self._snapshot = None
 
-    def _wait_for_save_on_all_ranks(self) -> None:
+    def wait_for_save_on_all_ranks(self) -> None:
         if self._has_saved_by_the_clock:
             if self._in_flight is not None:
                 self._in_flight.wait_for_save()
                 self._in_flight = None
             self._guard.wait_for_all("the end of the save before")
 
-    @contextlib.contextmanager
-    def watching_the_script(self) -> Iterator[None]:
-        """Surround the save of a ModelCheckpoint."""
-        with self._at_rest():
-            start, spent = time.monotonic(), session().seconds_following
-        with self._knowing_the_save(), checkpoints.around_writes(self._trainer, self._protect_base, self._note_scripts):
-            yield
-        own = session().seconds_following - spent
-        session().seconds_following -= _SHARE_OF_THE_SCRIPTS * (time.monotonic() - start - own)
-
-    def note_any_save(self) -> None:
-        if not self._is_known_save:
-            self._add_nothing()
-
-    def _at_rest(self) -> contextlib.AbstractContextManager[None]:
+    def at_rest(self) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext() if self._in_flight is None else self._in_flight.at_rest()
 
-    def _add_nothing(self) -> None:
-        with self._at_rest():
-            self._note_outdated()
-
-    def _note_outdated(self) -> None:
+    def note_outdated(self) -> None:
         """The script has saved, and we add nothing. A `ckpt_path` of its own may now be far ahead of our save."""
         if self.latest is not None and "base" in self.latest and not self.latest.get("outdated"):
             self.latest["outdated"] = True
@@ -118,53 +97,12 @@ class Saver:
                 self.directory.amend(outdated=True)
 
     @contextlib.contextmanager
-    def _knowing_the_save(self) -> Iterator[None]:
-        self._is_known_save = True
+    def knowing_the_save(self) -> Iterator[None]:
+        self.is_known_save = True
         try:
             yield
         finally:
-            self._is_known_save = False
-
-    def _protect_base(self, path: str) -> None:
-        with self._at_rest():
-            if self.latest is not None:
-                bases.protect(Save(self.directory, self.latest), path)
-
-    def _note_scripts(self, checkpoint: dict[str, Any], path: str) -> None:
-        """Of two at one step the first is kept, since `last.ckpt` comes second and will be overwritten."""
-        if self.base is None or self.base.global_step != self._trainer.global_step:
-            with self._spending():
-                self.base = bases.describe(self._trainer, checkpoint if self._has_time() else {}, path)
-
-    def follow(self, stage: str, *, again: bool = False) -> None:
-        """Add to the script's checkpoint. With `again`, the next boundary is to do so once more."""
-        base, self.base = self.base, self.base if again else None
-        assert base is not None
-        # Only its own strategy could save what has changed in a sharded model.
-        if checkpoints.is_sharded(self._trainer) and base.global_step != self._trainer.global_step:
-            self._add_nothing()
-            return
-        has_time = self._had_time or not self._trainer.is_global_zero
-        if self._trainer.strategy.reduce_boolean_decision(has_time, all=True):
-            self._wait_for_save_on_all_ranks()
-            with self._spending(), self._surviving():
-                self._save(stage, base, goes_on=True)
-        else:
-            self._add_nothing()
-
-    def pass_over_base(self) -> None:
-        self.base = None
-        self._add_nothing()
-
-    def _has_time(self) -> bool:
-        self._had_time = session().seconds_following < _FREE_SECONDS + _FREE_SHARE * (time.monotonic() - _START)
-        return self._had_time
-
-    @contextlib.contextmanager
-    def _spending(self) -> Iterator[None]:
-        start = time.monotonic()
-        yield
-        session().seconds_following += time.monotonic() - start
+            self.is_known_save = False
 
     @contextlib.contextmanager
     def _surviving(self) -> Iterator[None]:
@@ -174,10 +112,10 @@ class Saver:
             if self._trainer.is_global_zero and not self._has_failed:
                 log.warning("%s. Training goes on, but a restart would go back to an earlier save.", failure)
             self._has_failed = True
-            self._note_outdated()
+            self.note_outdated()
 
     def _save(self, stage: str, base: Base | None, *, goes_on: bool, spare: Spare | None = None) -> str:
-        with watching.saving(), self._knowing_the_save():
+        with watching.saving(), self.knowing_the_save():
             return self._write_and_commit(stage, base, spare, goes_on=goes_on)
 
     def _write_and_commit(self, stage: str, base: Base | None, spare: Spare | None, *, goes_on: bool) -> str:

@@ -210,16 +210,16 @@ def _run_batch(original: Original, loop: Any, *args: Any, **kwargs: Any) -> None
 
 def _save_for_script(original: Original, callback: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
     """Weights alone are nothing to go on from."""
-    if (fit := _fit_of(trainer)) is None or fit.saver is None or callback.save_weights_only:
+    if (fit := _fit_of(trainer)) is None or fit.follower is None or callback.save_weights_only:
         original(callback, trainer, *args, **kwargs)
         return
-    with fit.saver.watching_the_script():
+    with fit.follower.watching_the_script():
         original(callback, trainer, *args, **kwargs)
 
 
 def _save(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
-    if (fit := _fit_of(trainer)) is not None and fit.saver is not None:
-        fit.saver.note_any_save()
+    if (fit := _fit_of(trainer)) is not None and fit.follower is not None:
+        fit.follower.note_any_save()
     original(trainer, *args, **kwargs)
 
 

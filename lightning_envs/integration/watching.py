@@ -11,11 +11,13 @@ from lightning_envs.integration.compat import launching, patching
 from lightning_envs.rendezvous.rendezvous import Rendezvous
 from lightning_envs.session import session
 
+_BATCH_ENDS = frozenset(f"on_{stage}_batch_end" for stage in ("train", "validation", "test", "predict"))
+
 
 @contextlib.contextmanager
 def running(trainer: Any, arrangement: Any) -> Iterator[None]:
     """Surround a stage. A Trainer that runs within another, or within a watched loop, only adds to its progress."""
-    is_managed = session().scheduler().name is not None or arrangement.environment._task().launcher is not None
+    is_managed = session().is_managed(arrangement.environment._task())
     if not is_managed or arrangement.request.in_helper or threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -54,7 +56,7 @@ def _wrap_hooks(trainer: Any) -> bool:
     package = type(trainer._accelerator_connector).__module__.partition(".trainer.")[0]
     try:
         if not patching.is_wrapped(package, "watching"):
-            launching.wrap_progress(package, call_hook=_call_hook, save=_save)
+            launching.wrap_progress(package, call_hook=patching.Replacement(_counting), save=_save)
     except patching.UnknownLightning as error:
         session().warn_once(
             f"lightning_envs does not know this release of Lightning ({error}), so there is no watchdog."
@@ -63,15 +65,18 @@ def _wrap_hooks(trainer: Any) -> bool:
     return True
 
 
-def _call_hook(original: Callable[..., Any], trainer: Any, hook_name: str, *args: Any, **kwargs: Any) -> Any:
-    if (pulse := session().pulse) is not None:
-        pulse.ticks += 1
-        if hook_name.endswith("_batch_end"):
-            pulse.has_had_a_batch = pulse.has_had_a_batch or not trainer.sanity_checking
-            pulse.steps += hook_name == "on_train_batch_end"
-        elif hook_name == "on_train_start" and trainer is session().watched:
-            _begin_training(trainer)
-    return original(trainer, hook_name, *args, **kwargs)
+def _counting(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call_hook(trainer: Any, hook_name: str, *args: Any, **kwargs: Any) -> Any:
+        if (pulse := session().pulse) is not None:
+            pulse.ticks += 1
+            if hook_name in _BATCH_ENDS:
+                pulse.has_had_a_batch = pulse.has_had_a_batch or not trainer.sanity_checking
+                pulse.steps += hook_name == "on_train_batch_end"
+            elif hook_name == "on_train_start" and trainer is session().watched:
+                _begin_training(trainer)
+        return original(trainer, hook_name, *args, **kwargs)
+
+    return call_hook
 
 
 def _begin_training(trainer: Any) -> None:

@@ -26,7 +26,7 @@ class Writing:
         self._spare = spare
         self._pid = os.getpid()
         # There SIGTERM follows any rank's failure, and SIGKILL follows that.
-        self._is_managed = session().scheduler().name is not None or session().launch().launcher is not None
+        self._is_managed = session().is_managed(session().launch())
         self._thread = Background(
             lambda: write() if spare is None or spare.turns_out_needed() else directory.discard(save)
         )

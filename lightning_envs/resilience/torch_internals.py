@@ -313,7 +313,7 @@ def version(tensor: torch.Tensor) -> int | None:
 
 def tensor_bytes(tensor: torch.Tensor) -> bytes:
     """torch's own way needs numpy."""
-    dense = tensor.detach().cpu().contiguous()
+    dense = tensor if tensor.is_cpu and tensor.is_contiguous() else tensor.detach().cpu().contiguous()
     return ctypes.string_at(dense.data_ptr(), dense.numel() * dense.element_size())
 
 

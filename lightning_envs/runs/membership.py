@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_envs.core import variables
 from lightning_envs.core.launch import Launch
 
 _ALONE = f"{__name__}.alone"
@@ -20,6 +21,8 @@ class Membership:
     launch: Launch
     run_id: str | None
     exported_port: str | None
+    # The launch is the rendezvous's own record.
+    has_met: bool
 
 
 def _inherited() -> dict[str, Any]:
@@ -29,9 +32,9 @@ def _inherited() -> dict[str, Any]:
     return config
 
 
-def remember(launch: Launch, run_id: str | None) -> None:
+def remember(launch: Launch, run_id: str | None, *, has_met: bool = False) -> None:
     """Call this once MASTER_PORT is exported. The memory holds for as long as that keeps its value."""
-    _inherited()[__name__] = Membership(launch, run_id, os.environ.get("MASTER_PORT"))
+    _inherited()[__name__] = Membership(launch, run_id, variables.text(os.environ, "MASTER_PORT"), has_met)
 
 
 @contextlib.contextmanager
@@ -53,7 +56,7 @@ def recall() -> Membership | None:
     if (
         joined is not None
         and joined.exported_port is not None
-        and joined.exported_port == os.environ.get("MASTER_PORT")
+        and joined.exported_port == variables.text(os.environ, "MASTER_PORT")
     ):
         return joined
     return None

@@ -9,15 +9,13 @@ import threading
 from pathlib import Path
 
 import pytest
-import pytorch_lightning as pl
 import torch
 from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from pytorch_lightning.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from pytorch_lightning.strategies import SingleDeviceStrategy
-from torch.utils.data import DataLoader
 
 from lightning_envs.core import settings
-from lightning_envs.integration import fit, saving
+from lightning_envs.integration import fit, following
 from lightning_envs.resilience import difference
 from lightning_envs.resilience.checkpoints import CheckpointDirectory
 from lightning_envs.resilience.save_timer import SaveTimer
@@ -25,58 +23,11 @@ from lightning_envs.resilience.snapshot import Snapshot
 from lightning_envs.runs import progress
 from lightning_envs.session import session
 from tests.conftest import forget_everything
-from tests.resumes.attempts import QUIET, Killed, in_peace, restart
+from tests.resumes.attempts import Killed, in_peace, restart
+from tests.resumes.kills import AT_EVERY_STEP, at_step, every_fourth, kill, train, unbroken
 from tests.unit.environs import batch, enter
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-AT_EVERY_STEP = {settings.SAVE_EVERY: "0.000001s"}
-
-
-class Model(pl.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.net = torch.nn.Sequential(torch.nn.Linear(1, 8192), torch.nn.Dropout(0.3), torch.nn.Linear(8192, 1))
-
-    def training_step(self, samples, index):
-        return (self.net(samples.float()[:, None] / 12) - 1).square().mean()
-
-    def on_save_checkpoint(self, checkpoint):
-        checkpoint["label"] = float(torch.rand(()))
-
-    def configure_optimizers(self):
-        optimizer = torch.optim.Adam(self.parameters(), lr=0.001)
-        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9), "interval": "step"}]
-
-
-def train(*callbacks, kill_at=None, ckpt_path=None, **said):
-    """Return the steps that were trained, and the weights."""
-    steps = []
-
-    def note(trainer, *_):
-        if trainer.global_step == kill_at:
-            raise Killed(137)
-        steps.append(trainer.global_step)
-
-    torch.manual_seed(0)
-    saves = any(isinstance(each, ModelCheckpoint) for each in callbacks)
-    options = {**QUIET, "max_epochs": 3, "enable_checkpointing": saves, **said}
-    trainer, model = pl.Trainer(callbacks=[*callbacks, LambdaCallback(on_train_batch_start=note)], **options), Model()
-    trainer.fit(model, DataLoader(range(12), 2, shuffle=True), ckpt_path=ckpt_path)
-    return steps, [each.tolist() for each in model.parameters()]
-
-
-def kill(*callbacks, at, **said):
-    with pytest.raises(Killed):
-        train(*callbacks, kill_at=at, **said)
-    restart()
-
-
-def every_fourth(**options):
-    return ModelCheckpoint("saved", "{step}", every_n_train_steps=4, **options)
-
-
-def unbroken(*callbacks):
-    return in_peace(lambda _: train(*callbacks))[1]
 
 
 def exit_normally():
@@ -160,9 +111,9 @@ def test_a_run_left_in_peace_leaves_only_what_the_script_saved():
 
 @pytest.mark.parametrize(("ckpt_path", "first"), [(None, 4), ("last", 12)])
 def test_following_the_script_has_a_budget(monkeypatch, messages, ckpt_path, first):
-    monkeypatch.setattr(saving, "_FREE_SECONDS", 1e-9)
-    monkeypatch.setattr(saving, "_FREE_SHARE", 0)
-    monkeypatch.setattr(saving, "_SHARE_OF_THE_SCRIPTS", 0)
+    monkeypatch.setattr(following, "_FREE_SECONDS", 1e-9)
+    monkeypatch.setattr(following, "_FREE_SHARE", 0)
+    monkeypatch.setattr(following, "_SHARE_OF_THE_SCRIPTS", 0)
     kill(every_fourth(save_last=True), at=14)
     steps, _ = train(every_fourth(save_last=True), ckpt_path=ckpt_path)
     assert (steps[0], any("not exact" in each for each in messages)) == (first, ckpt_path is not None)
@@ -222,25 +173,6 @@ def test_a_periodic_save_that_fails_is_one_warning(messages):
     enter(AT_EVERY_STEP)
     assert train(LambdaCallback(on_save_checkpoint=refuse)) == (list(range(18)), unbroken())
     assert sum("Training goes on" in each for each in messages) == 1
-
-
-@pytest.fixture
-def slow_disk(monkeypatch):
-    """Step 3's periodic save is written only once the event is set, and no other is made."""
-    may_write, save_checkpoint = threading.Event(), CheckpointDirectory.save_checkpoint
-
-    def held_up(*arguments):
-        assert may_write.wait(20)
-        save_checkpoint(*arguments)
-
-    enter(AT_EVERY_STEP)
-    monkeypatch.setattr(SaveTimer, "is_due", lambda *_: session().fit.trainer.global_step == 3)
-    monkeypatch.setattr(CheckpointDirectory, "save_checkpoint", held_up)
-    return may_write
-
-
-def at_step(step, act):
-    return LambdaCallback(on_train_batch_start=lambda trainer, *_: trainer.global_step == step and act())
 
 
 def test_training_goes_on_during_a_periodic_save_which_holds_one_step(slow_disk):

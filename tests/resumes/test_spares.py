@@ -16,7 +16,7 @@ from lightning_envs.integration import writing
 from lightning_envs.resilience import save_timer, spare
 from lightning_envs.resilience.save_timer import SaveTimer
 from lightning_envs.resilience.snapshot import Snapshot
-from tests.resumes.test_kills import at_step, every_fourth, kill, slow_disk, train, unbroken  # noqa: F401
+from tests.resumes.kills import at_step, every_fourth, kill, train, unbroken
 from tests.unit.environs import enter
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -68,7 +68,7 @@ def test_a_plugin_that_writes_at_once_gets_no_spares(at_every_step):
     assert files("step-*/*") == []
 
 
-def test_no_spare_waits_for_a_write(at_every_step, slow_disk, monkeypatch):  # noqa: F811
+def test_no_spare_waits_for_a_write(at_every_step, slow_disk, monkeypatch):
     def is_due(timer, _):
         timer.is_spare = bool(calls) and timer._can_take_spare()
         calls.append(timer.is_spare)

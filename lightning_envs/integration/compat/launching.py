@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lightning_envs.integration.compat.patching import START_CHILDREN, Around, check_state, wrap_all
+from lightning_envs.integration.compat.patching import START_CHILDREN, Around, Replacement, check_state, wrap_all
 
 _CONNECTOR_STATE = (
     *("_accelerator_flag", "_strategy_flag", "_cluster_environment_flag"),
@@ -47,9 +47,9 @@ def wrap_launching(
     wrap_all(package, "launching", arounds)
 
 
-def wrap_progress(package: str, *, call_hook: Around, save: Around) -> None:
-    paths = {"trainer.call:_call_lightning_module_hook": call_hook, "trainer.trainer:Trainer.save_checkpoint": save}
-    wrap_all(package, "watching", paths)
+def wrap_progress(package: str, *, call_hook: Replacement, save: Around) -> None:
+    hook, saving = "trainer.call:_call_lightning_module_hook", "trainer.trainer:Trainer.save_checkpoint"
+    wrap_all(package, "watching", {hook: call_hook, saving: save})
 
 
 @contextlib.contextmanager

@@ -4,9 +4,9 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_envs.core import settings
 
@@ -19,6 +19,12 @@ _MARK = "_lightning_envs_wrapped"
 
 class UnknownLightning(Exception):
     """A name that we rely on is gone."""
+
+
+class Replacement(NamedTuple):
+    """For a function that runs many times a step. It is spared the check for `off`, so it must be harmless then."""
+
+    make: Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def lookup(package: str, path: str) -> tuple[Any, str]:
@@ -46,7 +52,7 @@ def is_wrapped(package: str, subject: str) -> bool:
     return subject in getattr(sys.modules.get(package), _MARK, ())
 
 
-def wrap_all(package: str, subject: str, arounds: dict[str, Around]) -> None:
+def wrap_all(package: str, subject: str, arounds: Mapping[str, Around | Replacement]) -> None:
     """Wrap all of the functions, or none if one is missing."""
     for (owner, name), around in [(lookup(package, path), around) for path, around in arounds.items()]:
         original = getattr(owner, name)
@@ -60,7 +66,10 @@ def wrap_all(package: str, subject: str, arounds: dict[str, Around]) -> None:
     vars(sys.modules[package]).setdefault(_MARK, set()).add(subject)
 
 
-def _wrapped(original: Any, around: Around) -> Callable[..., Any]:
+def _wrapped(original: Any, around: Around | Replacement) -> Callable[..., Any]:
+    if isinstance(around, Replacement):
+        return functools.wraps(original)(around.make(original))
+
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs) if settings.is_off() else around(original, *args, **kwargs)
