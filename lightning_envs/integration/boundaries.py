@@ -45,13 +45,14 @@ class Boundaries:
             return
         # Between optimizer steps, the gradients gathered so far would have to be saved too. And a stop waits for one
         # more step if that lets the resume check the order.
-        if not loops.is_accumulating(self._trainer) and recording.would_notice_another_order:
+        is_checked = recording.would_notice_another_order
+        if is_checked and not loops.is_accumulating(self._trainer):
             if self._fit.guard.stops_at(self._batch):
                 self._fit.stop(STEP)
             if self._timer is not None and self._timer.is_due(self._batch):
                 self._saver.save_and_go_on(STEP, is_spare=self._timer.is_spare)
                 self._timer.restart()
-        self._follow(STEP, again=not recording.would_notice_another_order)
+        self._follow(STEP, again=not is_checked)
 
     def after_batch(self) -> None:
         """A resume from here goes on with what follows a batch, such as a validation."""

@@ -75,7 +75,10 @@ def _wrap_loops(package: str) -> bool:
 
 def _hooks_of(trainer: Any) -> PreemptionHooks:
     """Lightning appends to the script's own list, which may hold an earlier Trainer's callback."""
-    return next((each for each in reversed(trainer.callbacks) if isinstance(each, PreemptionHooks)), _NO_HOOKS)
+    for callback in reversed(trainer.callbacks):
+        if isinstance(callback, PreemptionHooks):
+            return callback
+    return _NO_HOOKS
 
 
 _NO_HOOKS = PreemptionHooks(None)

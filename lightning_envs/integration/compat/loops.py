@@ -12,9 +12,9 @@ from lightning_envs.integration.compat.patching import inherits
 
 def is_accumulating(trainer: Any) -> bool:
     # DeepSpeed counts its batches across epochs, where Lightning begins anew.
-    if inherits(type(engine := trainer.strategy.model), "DeepSpeedEngine"):
+    if "deepspeed" in sys.modules and inherits(type(engine := trainer.strategy.model), "DeepSpeedEngine"):
         return bool(engine.micro_steps % engine.gradient_accumulation_steps())
-    return bool(trainer.fit_loop.epoch_loop._should_accumulate())
+    return bool(trainer.accumulate_grad_batches != 1 and trainer.fit_loop.epoch_loop._should_accumulate())
 
 
 def batches_done(trainer: Any) -> int:
