@@ -1,6 +1,6 @@
 """The record of what the launcher said."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from lightning_envs.core.errors import LaunchError
@@ -77,7 +77,9 @@ class Launch:
 
     def _replace(self, **changes: Any) -> "Launch":
         """As `dataclasses.replace`, in a third of the time: every detection calls this."""
-        copy = object.__new__(type(self))
+        if type(self) is not Launch:
+            return replace(self, **changes)
+        copy = object.__new__(Launch)
         vars(copy).update(vars(self), **changes)
         copy.__post_init__()
         return copy

@@ -134,9 +134,9 @@ class Launchers:
         for peers in self._by_depth:
             claims = []
             for name, launcher in peers:
-                if found and not (launcher._overrules(environ, found) and self._is_credible(launcher, environ)):
+                if found is not None and not self._runs_inside(launcher, found, environ):
                     continue
-                if not launcher._why_hidden(environ) and (launch := self.read(name, environ)):
+                if not launcher._why_hidden(environ) and (launch := self.read(name, environ)) is not None:
                     claims.append(launch)
             if not claims:
                 continue
@@ -162,9 +162,9 @@ class Launchers:
         is_a_node = deeper.may_start_siblings and deeper.launcher not in self._outside
         return (is_a_node or deeper.world_size == 1) and not deeper.left_to_lightning
 
-    def _is_credible(self, inner: Launcher, environ: Environ) -> bool:
+    def _runs_inside(self, inner: Launcher, deeper: Launch, environ: Environ) -> bool:
         """RANK is no sign of an inner launcher where another sets it."""
-        return not (
+        return inner._overrules(environ, deeper) and not (
             inner._ranks_by_hand and any(each._sets_rank and _claims(each, environ) for each in self.all().values())
         )
 

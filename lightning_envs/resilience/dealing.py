@@ -46,6 +46,9 @@ def deal(
     No batch is smaller than the loader's own smallest: the script may not bear that, as with BatchNorm and one sample.
     """
     smallest = min(map(len, batches))
+    # A batch sampler's attribute of that name may count something else, such as classes.
+    if batch_size is not None and max(map(len, batches)) > batch_size:
+        batch_size = None
     unused = Counter(chain.from_iterable(batches)) - Counter(used)
     left: list[list[int]] = []
     for batch in batches:

@@ -90,6 +90,7 @@ def test_dealing(seed):
         ([0, 1, 2], 1, 2, [[[3, 4], [5, 0]]]),
         ([0, 1, 2, 3, 4], 2, 2, [[[5, 1]], [[0, 2]]]),
         ([0, 1, 2], 1, None, [[[3, 2], [4, 5]]]),
+        ([0, 1], 2, 1, [[[2, 3]], [[4, 5]]]),
     ],
 )
 def test_no_batch_of_one_is_dealt_where_the_loader_has_none(used, ranks, batch_size, hands):

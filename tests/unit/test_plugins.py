@@ -132,6 +132,28 @@ def test_a_launcher_of_the_same_name_is_not_lost(install):
     assert (envs.current().rank, environment_of(pl.Trainer())) == (1, "OpenMPIEnvironment")
 
 
+OWN_RECORD = """
+from dataclasses import dataclass
+from lightning_envs import Launch, Launcher
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Record(Launch):
+    queue: str
+
+    def __bool__(self):
+        return self.rank == 0
+
+class Acme(Launcher):
+    def read(self, environ):
+        return Record(rank=1, world_size=2, local_rank=1, queue="short")
+"""
+
+
+def test_a_launcher_may_have_its_own_kind_of_record(install):
+    install("acme_launcher", OWN_RECORD, launchers={"acme": "Acme"})
+    assert (envs.current().launcher, envs.current().rank, envs.current().queue) == ("acme", 1, "short")
+
+
 def test_one_task_on_each_node_becomes_one_for_each_device(install):
     source = ACME.replace("main_address=", "local_world_size=1, node_rank=1, num_nodes=2, main_address=")
     install("acme_launcher", source, launchers={"acme": "Acme"})
