@@ -49,7 +49,7 @@ class Deadline:
 
     def pause(self, longest: float) -> None:
         """Sleep between two polls: briefly while the wait is young, and never past the deadline."""
-        time.sleep(min(max(0.0005, self.elapsed / 20), longest, self.left))
+        time.sleep(min(max(0.0001, self.elapsed / 20), longest, self.left))
 
 
 class Pending(Protocol[T_co]):

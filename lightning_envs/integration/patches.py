@@ -114,13 +114,16 @@ def _set_up_environment(original: Callable[[Any], None], strategy: Any) -> None:
     if arrangement is None or not is_parallel or arrangement.request.strategy is shape.Strategy.SINGLE:
         original(strategy)
     else:
-        from lightning_envs.integration import joining, watching
+        from lightning_envs.integration import joining
 
         with session().telling_the_others(arrangement.environment._task()):
             joining.correct_shape(strategy, arrangement)
             original(strategy)
             joining.agree_on_group(strategy, arrangement)
-            watching.ranks_have_met(strategy, arrangement.environment._meet())
+            if session().watched is not None:
+                from lightning_envs.integration import watching
+
+                watching.ranks_have_met(strategy, arrangement.environment._meet())
     _check_shards(strategy)
 
 

@@ -24,8 +24,9 @@ class Bagua(Launcher):
     _changes_status = True
 
     def read(self, environ: Environ) -> Launch | None:
-        marks = (("BAGUA_SERVICE_PORT",), _SETTINGS, ("RANK", "LOCAL_RANK"))
-        if not all(any(variables.text(environ, name) for name in names) for names in marks):
+        if not variables.text(environ, "BAGUA_SERVICE_PORT") or not all(
+            any(variables.text(environ, name) for name in names) for names in (_SETTINGS, ("RANK", "LOCAL_RANK"))
+        ):
             return None
         launch = torchelastic.TorchElastic().read(environ)
         if launch is None:

@@ -49,6 +49,8 @@ class Launchers:
         return name in self.all() and name in self._outside
 
     def mode(self, environ: Environ = os.environ) -> str:
+        if variables.text(environ, settings.MODE) is None:
+            return "auto"
         environments = (entry.name.lower() for entry in self._installed.entries[plugins.ENVIRONMENTS])
         return settings.mode(environ, {*self.all(), *environments})
 
@@ -134,7 +136,7 @@ class Launchers:
         for peers in self._by_depth:
             claims = []
             for name, launcher in peers:
-                if found is not None and not self._runs_inside(launcher, found, environ):
+                if found is not None and not (launcher._overrules(environ, found) and self._is_seen(launcher, environ)):
                     continue
                 if not launcher._why_hidden(environ) and (launch := self.read(name, environ)) is not None:
                     claims.append(launch)
@@ -162,9 +164,9 @@ class Launchers:
         is_a_node = deeper.may_start_siblings and deeper.launcher not in self._outside
         return (is_a_node or deeper.world_size == 1) and not deeper.left_to_lightning
 
-    def _runs_inside(self, inner: Launcher, deeper: Launch, environ: Environ) -> bool:
+    def _is_seen(self, inner: Launcher, environ: Environ) -> bool:
         """RANK is no sign of an inner launcher where another sets it."""
-        return inner._overrules(environ, deeper) and not (
+        return not (
             inner._ranks_by_hand and any(each._sets_rank and _claims(each, environ) for each in self.all().values())
         )
 

@@ -26,7 +26,7 @@ class OpenMPI(Launcher):
     _variable_prefixes = ("OMPI_", "PMI", "PRTE_", "HWLOC_")
 
     def read(self, environ: Environ) -> Launch | None:
-        if not any(variables.text(environ, name) for name in _NAMES[:2]):
+        if not (variables.text(environ, _NAMES[0]) or variables.text(environ, _NAMES[1])):
             return None
         # Open MPI 4's namespace is a 16-bit hash that can repeat, but it comes with a random key.
         identity = f"{environ.get('PMIX_NAMESPACE', '')}/{environ.get('OMPI_MCA_orte_precondition_transports', '')}"

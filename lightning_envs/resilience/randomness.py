@@ -4,13 +4,13 @@ import importlib
 import pickle
 import random
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from itertools import islice
 from typing import Any
 
 import torch
 
-from lightning_envs.resilience import attributes, torch_internals
+from lightning_envs.resilience import attributes, torch_internals, twisters
 from lightning_envs.resilience.attributes import Path, Roots
 
 # By path: the kind of generator, and its state. Bytes compare quickly, and cross between processes without a file.
@@ -28,6 +28,8 @@ class Generators:
     def __init__(self, roots: Roots, slots: Iterable[attributes.Slot], device: torch.device | None = None) -> None:
         self._roots = roots
         self._found: dict[Path, Any] = {_TORCH: torch.default_generator, _PYTHON: random}
+        # By module: the last mark of its generator, and the state that went with it.
+        self._known: dict[str, tuple[Hashable, tuple[str, bytes]]] = {}
         for slot in slots:
             if _is_generator(slot.value, device):
                 self._found[slot.path] = slot.value
@@ -51,9 +53,11 @@ class Generators:
         return Generators(self._roots, (attributes.Slot(path, generator, True) for path, generator in nearest))
 
     def read(self) -> States:
-        states = {path: _read(generator) for path, generator in self._found.items()}
+        states = {
+            path: self._read_twister(each) if each is random else _read(each) for path, each in self._found.items()
+        }
         if (numpy_random := sys.modules.get("numpy.random")) is not None:
-            states[_NUMPY] = _read(numpy_random)
+            states[_NUMPY] = self._read_twister(numpy_random)
         return states
 
     def write(self, states: Mapping[Path, tuple[str, bytes]]) -> None:
@@ -64,6 +68,16 @@ class Generators:
                 attributes.put(self._roots, path, generator)
             if generator is not None and _read(generator)[0] == kind:
                 _write(generator, kind, state)
+
+    def _read_twister(self, module: Any) -> tuple[str, bytes]:
+        mark, known = twisters.mark_of(module), self._known.get(module.__name__)
+        if known is not None and known[0] == mark:
+            return known[1]
+        state = _read(module)
+        # Another thread may have drawn meanwhile.
+        if mark is not None and mark == twisters.mark_of(module):
+            self._known[module.__name__] = mark, state
+        return state
 
 
 class _OfDevice:
