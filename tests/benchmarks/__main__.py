@@ -9,13 +9,15 @@ from tests.cluster.harness import Cluster
 
 HERE = Path(__file__).parent
 ROUNDS = 5
+# A round's noise is about half of what the goal allows.
+STEP_ROUNDS = 15
 
 
 def show(work, pairs, goal):
     """`pairs` holds our seconds and the baseline's, for each round."""
     ratios = sorted(ours / baseline for ours, baseline in pairs)
     ours, baseline = (1000 * statistics.median(times) for times in zip(*pairs, strict=True))
-    spread = f"{statistics.median(ratios):.4g} ({ratios[0]:.4g} to {ratios[-1]:.4g})"
+    spread = f"{statistics.median(ratios):.5g} ({ratios[0]:.4g} to {ratios[-1]:.4g})"
     print(f"| {work} | {ours:,.2f} ms | {baseline:,.2f} ms | {spread} | {goal} |", flush=True)
 
 
@@ -89,7 +91,7 @@ def signal():
 def step():
     run = "srun -N2 --ntasks-per-node=1 $RUN"
     line = f"mkfifo ours off; LIGHTNING_ENVS=off {run} off ours & {run} ours off && wait $!"
-    rounds = [{report["side"]: report["seconds"] for report in reports(line, "step.py")} for _ in range(ROUNDS)]
+    rounds = [{report["side"]: report["seconds"] for report in reports(line, "step.py")} for _ in range(STEP_ROUNDS)]
     show("A 20 ms step with shuffled data in workers", [(each["ours"], each["off"]) for each in rounds], "1.01")
 
 
