@@ -12,7 +12,7 @@ from lightning_envs.integration.compat.patching import inherits
 
 def is_accumulating(trainer: Any) -> bool:
     # DeepSpeed counts its batches across epochs, where Lightning begins anew.
-    if "deepspeed" in sys.modules and inherits(type(engine := trainer.strategy.model), "DeepSpeedEngine"):
+    if inherits(type(engine := trainer.strategy.model), "DeepSpeedEngine"):
         return bool(engine.micro_steps % engine.gradient_accumulation_steps())
     return bool(trainer.accumulate_grad_batches != 1 and trainer.fit_loop.epoch_loop._should_accumulate())
 
