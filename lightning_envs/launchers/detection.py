@@ -49,8 +49,6 @@ class Launchers:
         return name in self.all() and name in self._outside
 
     def mode(self, environ: Environ = os.environ) -> str:
-        if variables.text(environ, settings.MODE) is None:
-            return "auto"
         environments = (entry.name.lower() for entry in self._installed.entries[plugins.ENVIRONMENTS])
         return settings.mode(environ, {*self.all(), *environments})
 
