@@ -7,6 +7,7 @@ from itertools import chain, cycle, islice, zip_longest
 from typing import Any
 
 import torch.distributed as dist
+from torch.utils.data import BatchSampler
 
 from lightning_envs.resilience import torch_internals
 from lightning_envs.resilience.loader_recorders import IndexRecorder
@@ -33,7 +34,8 @@ def rest_of_epoch(recorder: IndexRecorder, recorded: dict[str, Any], used: bytes
         array("q", used),
         dist.get_rank() if world_size > 1 else 0,
         world_size,
-        recorder.loader.batch_size or getattr(sampler, "batch_size", None),
+        # In another batch sampler, an attribute of that name may count tokens, and need not be all that it groups by.
+        sampler.batch_size if type(sampler).__iter__ is BatchSampler.__iter__ else recorder.loader.batch_size,
     )
     return rest if hasattr(own[0], "__len__") else [sample for batch in rest for sample in batch]
 
@@ -46,7 +48,7 @@ def deal(
     No batch is smaller than the loader's own smallest: the script may not bear that, as with BatchNorm and one sample.
     """
     smallest = min(map(len, batches))
-    # A batch sampler's attribute of that name may count something else, such as classes.
+    # A loader's subclass may have put a batch sampler of its own in place.
     if batch_size is not None and max(map(len, batches)) > batch_size:
         batch_size = None
     unused = Counter(chain.from_iterable(batches)) - Counter(used)
