@@ -123,16 +123,17 @@ class Saver:
         name = guard.by_rank_zero("the save", None, lambda _: f"step-{step}-{secrets.token_hex(4)}")
         unwritten: list[Any] = []
         failure = None
-        for write in (
+        writes: list[Callable[[], None]] = [
             lambda: self._write_own_state(name, stage),
             lambda: self._write_checkpoint(name, base, unwritten if goes_on and trainer.is_global_zero else None),
-            lambda: [logger.save() for logger in trainer.loggers],
-        ):
-            # The later ones hold collectives, so this rank must not leave them out.
+        ]
+        for write in writes:
+            # The second holds collectives, so this rank must not leave it out.
             try:
                 write()
             except Exception as error:
                 failure = failure or f"rank {trainer.global_rank}: {error}"
+        self._flush_loggers()
 
         def failed(cause: object) -> SaveFailed:
             return SaveFailed(f"Step {step} could not be saved in {directory.folder} ({cause})")
@@ -181,6 +182,15 @@ class Saver:
                 checkpoints.save_by(self._trainer, path, write_now)
             else:
                 checkpoints.save_by(self._trainer, path, lambda state: unwritten.append(self._copy(state)))
+
+    def _flush_loggers(self) -> None:
+        """A logger whose server is down must not cost the save."""
+        for logger in self._trainer.loggers:
+            try:
+                logger.save()
+            except Exception as error:
+                if session().first_time("a logger that cannot be flushed"):
+                    log.warning("%s could not be flushed, and may lack some steps: %s", type(logger).__name__, error)
 
     def _copy(self, state: dict[str, Any]) -> Snapshot:
         """The save before has been written or dropped by now."""

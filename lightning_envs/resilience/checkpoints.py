@@ -66,7 +66,8 @@ def stamps_in(path: str) -> dict[str, list[Any]]:
 class CheckpointDirectory:
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        self._fs, self._path = fsspec.core.url_to_fs(folder)
+        # Lightning saves in a transaction of the shared instance, which would swallow what our thread writes meanwhile.
+        self._fs, self._path = fsspec.core.url_to_fs(folder, skip_instance_cache=True)
         self._is_local = "file" in self._fs.protocol
 
     def checkpoint_path(self, save: str) -> str:

@@ -1,5 +1,6 @@
 """A fit that is killed with no warning goes on from a periodic save, or from the script's own checkpoint."""
 
+import errno
 import io
 import os
 import signal
@@ -8,9 +9,11 @@ import sys
 import threading
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
+from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from pytorch_lightning.strategies import SingleDeviceStrategy
 
@@ -173,6 +176,61 @@ def test_a_periodic_save_that_fails_is_one_warning(messages):
     enter(AT_EVERY_STEP)
     assert train(LambdaCallback(on_save_checkpoint=refuse)) == (list(range(18)), unbroken())
     assert sum("Training goes on" in each for each in messages) == 1
+
+
+def test_a_save_that_fails_after_a_hook_has_drawn_changes_no_weight():
+    def draw_and_refuse(*_):
+        torch.rand(())
+        raise OSError("No space left on device")
+
+    expected = unbroken()
+    enter(AT_EVERY_STEP)
+    assert train(LambdaCallback(on_save_checkpoint=draw_and_refuse)) == (list(range(18)), expected)
+
+
+def test_a_logger_that_cannot_be_flushed_does_not_cost_the_save(messages):
+    class Down(DummyLogger):
+        def save(self):
+            if is_down:
+                raise ConnectionError("The server is down")
+
+    is_down = []
+    enter(AT_EVERY_STEP)
+    kill(
+        at_step(1, lambda: is_down.append(True)),
+        LambdaCallback(on_exception=lambda *_: is_down.clear()),
+        at=10,
+        logger=Down(),
+    )
+    assert sum("Down could not be flushed" in each for each in messages) == 1
+    steps, weights = train()
+    assert (steps[0] >= 9, weights) == (True, unbroken())
+
+
+def test_a_stop_that_may_not_write_keeps_the_save_before(monkeypatch):
+    def refuse(*_):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    def warn():
+        refusing.setattr(CheckpointDirectory, "save_checkpoint", refuse)
+        # As Lightning's own writer does with this error.
+        refusing.setattr("lightning_fabric.plugins.io.torch_io._atomic_save", lambda *_: None)
+        signal.raise_signal(signal.SIGUSR1)
+
+    enter({settings.REQUEUE: "off"})
+    with monkeypatch.context() as refusing, pytest.raises(Exception, match=r"could not be saved.*Permission denied"):
+        train(every_fourth(), at_step(9, warn))
+    restart()
+    assert train(every_fourth()) == (list(range(8, 18)), unbroken(every_fourth()))
+
+
+def test_a_write_of_ours_is_no_part_of_lightnings_transaction(tmp_path):
+    directory = CheckpointDirectory(str(tmp_path))
+    path = Path(directory.checkpoint_path("step-1"))
+    path.parent.mkdir()
+    with fsspec.filesystem("file").transaction:
+        directory.save_checkpoint("step-1", lambda file: file.write(b"whole"))
+        assert path.read_bytes() == b"whole"
 
 
 def test_training_goes_on_during_a_periodic_save_which_holds_one_step(slow_disk):

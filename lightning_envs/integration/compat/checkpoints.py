@@ -77,6 +77,9 @@ def save_by(trainer: Any, path: str, instead: Callable[[dict[str, Any]], None]) 
     def divert(checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         try:
             instead(checkpoint)
+        except PermissionError:
+            # Lightning's writer would pass over it in silence.
+            raise
         except Exception:
             # Lightning has its own ways with what cannot be pickled, and names a full disk better than torch's writer.
             write(checkpoint, *args, **kwargs)

@@ -74,8 +74,10 @@ class Recording:
     def keeping_random_states(self) -> Iterator[None]:
         generators = Script(self._trainer).generators()
         states = generators.read()
-        yield
-        generators.write(states)
+        try:
+            yield
+        finally:
+            generators.write(states)
 
     def state(self, *, is_finished: bool) -> dict[str, Any]:
         """All ranks call this."""
