@@ -75,23 +75,32 @@ class Boundaries:
             recording.leave_validation()
             self._fit.guard.leave_stretch()
 
-    def before_validation_batch(self) -> None:
+    def before_validation_batch(self, loader: int) -> None:
         """Never a loader's first, so that a hook which must be called has some results to work on."""
         self._note_stride()
-        if self._validation_batches:
-            if self._fit.guard.stops_in_stretch(self._loader + self._validation_batches):
-                raise _Stop
-        elif self._loader > self._batch:
+        if not self._validation_batches:
+            self.pass_empty_loaders(until=loader)
             self._fit.guard.enter_stretch(self._loader + _A_LOADER)
+        elif self._fit.guard.stops_in_stretch(self._loader + self._validation_batches):
+            raise _Stop
         self._validation_batches += 1
 
     def after_validation_loader(self) -> None:
-        """Ranks may have different numbers of batches, and must not go on to reduce their metrics."""
+        """Ranks may have different numbers of batches, and must not go on to reduce their metrics.
+
+        One with none cannot wait: the others' first batch may need its next forward pass, in which DDP sends buffers.
+        """
         self._loader += _A_LOADER
         has_batches, self._validation_batches = bool(self._validation_batches), 0
-        if has_batches and self._fit.guard.stops_at_end_of_stretch(self._loader):
+        self._fit.guard.enter_stretch(self._loader)
+        if self._fit.guard.stops_at_end_of_stretch(self._loader, waits=has_batches):
             raise _Stop
         self._fit.guard.leave_stretch()
+
+    def pass_empty_loaders(self, *, until: int) -> None:
+        """Lightning skips a loader that has no batch on this rank, but it may have some on the others."""
+        while self._loader < self._batch + until * _A_LOADER:
+            self.after_validation_loader()
 
     def at_the_end(self) -> None:
         self.stopped_at_the_end = self._fit.guard.stops_at(self._batch + _A_BATCH)

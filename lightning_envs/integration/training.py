@@ -8,6 +8,7 @@ from typing import Any
 from lightning_envs.api import guarding
 from lightning_envs.core import settings
 from lightning_envs.integration import patches
+from lightning_envs.integration.boundaries import Boundaries
 from lightning_envs.integration.callback import PreemptionHooks, is_inside_a_fit
 from lightning_envs.integration.compat import checkpoints, loaders, patching, training
 from lightning_envs.integration.fit import Fit
@@ -64,6 +65,7 @@ def _wrap_loops(package: str) -> bool:
             run_validation=_run_validation,
             run_validation_batch=_run_validation_batch,
             end_validation_loader=_end_validation_loader,
+            end_validation=_end_validation,
             save_for_script=_save_for_script,
             save=_save,
         )
@@ -234,17 +236,27 @@ def _run_validation(original: Original, loop: Any) -> Any:
 
 
 def _run_validation_batch(original: Original, loop: Any, batch: Any, index: int, loader: int, *args: Any) -> None:
-    fit, boundaries = _fit_of(loop.trainer), _hooks_of(loop.trainer)._boundaries
-    if fit is None or boundaries is None or not boundaries.is_validating:
+    fit, boundaries = _fit_of(loop.trainer), _validating(loop.trainer)
+    if fit is None or boundaries is None:
         original(loop, batch, index, loader, *args)
         return
-    boundaries.before_validation_batch()
+    boundaries.before_validation_batch(loader)
     with fit.recording.muting_repeats(loader):
         original(loop, batch, index, loader, *args)
 
 
 def _end_validation_loader(original: Original, loop: Any) -> None:
-    boundaries = _hooks_of(loop.trainer)._boundaries
-    if _fit_of(loop.trainer) is not None and boundaries is not None and boundaries.is_validating:
+    if (boundaries := _validating(loop.trainer)) is not None:
         boundaries.after_validation_loader()
     original(loop)
+
+
+def _end_validation(original: Original, loop: Any) -> Any:
+    if (boundaries := _validating(loop.trainer)) is not None:
+        boundaries.pass_empty_loaders(until=loaders.count_in_turn(loop))
+    return original(loop)
+
+
+def _validating(trainer: Any) -> Boundaries | None:
+    boundaries = _hooks_of(trainer)._boundaries
+    return boundaries if _fit_of(trainer) is not None and boundaries is not None and boundaries.is_validating else None

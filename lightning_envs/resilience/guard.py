@@ -51,7 +51,7 @@ class Guard:
 
     def enter_stretch(self, end: int) -> None:
         """Ranks may pass different numbers of boundaries before `end`."""
-        if self.rendezvous is not None and self._agreement is not None:
+        if self.rendezvous is not None and self._agreement is not None and self._stretch is None:
             self._stretch = Stretch(self.rendezvous, self._agreement, end)
 
     def stops_in_stretch(self, boundary: int, *, passes: bool = True) -> bool:
@@ -60,10 +60,11 @@ class Guard:
             asks = self._patience.passed
         return asks if self._stretch is None else self._stretch.stops_at(boundary, asks=asks, passes=passes)
 
-    def stops_at_end_of_stretch(self, end: int) -> bool:
+    def stops_at_end_of_stretch(self, end: int, *, waits: bool) -> bool:
         if self._stretch is None:
             return False
-        self._stretch.wait_at_end(lambda: self.stops_in_stretch(end, passes=False))
+        if waits:
+            self._stretch.wait_at_end(lambda: self.stops_in_stretch(end, passes=False))
         return self.stops_in_stretch(end)
 
     def leave_stretch(self) -> None:

@@ -5,6 +5,7 @@ up before the deadline. So it halts for a while, and stops if all the others com
 """
 
 import contextlib
+import time
 from collections.abc import Callable
 
 import torch
@@ -16,6 +17,8 @@ from lightning_envs.resilience.agreement import Agreement
 # A rank that has not entered by then is taken to have no such stretch.
 _SECONDS_TO_ENTER = 2.0
 _SECONDS_TO_HALT = 10.0
+# Of all waiting ranks together.
+_MOST_POLLS_A_SECOND = 10_000
 
 
 class Stretch:
@@ -27,7 +30,6 @@ class Stretch:
         self._key = f"{agreement.key}/{end}"
         self._end = end
         self._has_halted = self._is_done = False
-        self._pause = max(0.05, self._world_size / 1000)
         with contextlib.suppress(RuntimeError):
             self._client.count(f"{self._key}/entered")
 
@@ -48,14 +50,16 @@ class Stretch:
             while done < self._world_size and not (stops() or self._agreement.is_holding or patience.passed):
                 if patience.elapsed > _SECONDS_TO_ENTER and done >= self._client.count(f"{self._key}/entered", 0):
                     return
-                patience.pause(self._pause)
+                self._pause(patience)
                 done = self._client.count(f"{self._key}/done", 0)
 
     def leave(self) -> None:
-        """The others must not wait for a rank that had nothing to do here."""
-        if not self._is_done:
-            with contextlib.suppress(RuntimeError):
+        """The others must not wait for a rank that had nothing to do here. The last to leave clears up."""
+        with contextlib.suppress(RuntimeError):
+            if not self._is_done:
                 self._client.count(f"{self._key}/done")
+            if self._client.count(f"{self._key}/left") == self._world_size:
+                self._client.delete(*(f"{self._key}/{name}" for name in ("done", "entered", "left")))
 
     def _halt(self) -> None:
         self._has_halted = True
@@ -69,5 +73,9 @@ class Stretch:
         """The first answer counts for all, whether it is the last rank's to halt or the first's to give up."""
         key, patience = f"{self._key}/all halt", Deadline(_SECONDS_TO_HALT)
         while self._client.peek(key) is None and not patience.passed:
-            patience.pause(self._pause)
+            self._pause(patience)
         return bool(self._client.put_first(key, False))
+
+    def _pause(self, patience: Deadline) -> None:
+        time.sleep(self._world_size / _MOST_POLLS_A_SECOND)
+        patience.pause(max(0.05, self._world_size / 1000))

@@ -46,6 +46,21 @@ def test_a_slow_rank_need_not_catch_up_in_a_validation():
     assert launch(2, **said).results == launch(2, folder="stock", **said).results
 
 
+@slow
+@pytest.mark.parametrize("empty", ["1:0 1:1 1:2", "1:1 0:2"])
+def test_a_stop_in_a_validation_with_loaders_that_are_empty_on_one_rank(empty):
+    trainer = {**CPU, "limit_train_batches": 2, "max_epochs": 1, "num_sanity_val_steps": 0}
+    said = {"trainer": trainer, "LONG": "all", "EMPTY": empty, "GATHER": 1}
+    launch(2, stop="0 validation 1", **said)
+    assert launch(2, **said).results == launch(2, folder="stock", **said).results
+
+
+@slow
+def test_a_rank_whose_first_validation_loader_is_empty_still_takes_the_buffers():
+    said = {"trainer": {**CPU, "limit_train_batches": 2, "num_sanity_val_steps": 0}, "EMPTY": "1:0 0:1"}
+    assert launch(2, **said).results == launch(2, folder="stock", **said).results
+
+
 @pytest.mark.parametrize(
     ("sizes", "loader"),
     [
@@ -70,6 +85,14 @@ def test_a_rest_that_leaves_each_rank_one_sample_for_batch_norm():
     said = {"trainer": {**CPU, "limit_val_batches": 0}}
     first, last = launch(1, stop="0 training 8", **said), launch(3, **said)
     assert (len(first.samples(0)), len(last.samples(0))) == (16, 48)
+
+
+@slow
+def test_another_number_of_ranks_keeps_the_batches_of_a_batch_sampler():
+    said = {"trainer": {**CPU, "limit_val_batches": 0, "use_distributed_sampler": False}, "LOADER": "buckets"}
+    first, last = launch(1, stop="0 training 4", **said), launch(2, **said)
+    batches = [report["samples"] for report in first.reports + last.reports if report.get("epoch") == 0]
+    assert sorted(batches) == [list(range(start, start + 3)) for start in range(0, 60, 3)]
 
 
 @pytest.mark.parametrize("seed", range(200))

@@ -1,9 +1,11 @@
 """An ordinary script with dropout and augmentation, which reports its samples and its last weights.
 
 STOP       "RANK HOOK COUNT": that rank signals itself at that call of the hook
-LOADER     shuffled, sequential, subset, stream or stateful
+LOADER     shuffled, sequential, subset, buckets, stream or stateful
 TRAINER    JSON keyword arguments for Trainer
 LONG       "rank 0" or "all": whose validation is long. It is late and slow on the rank of STOP
+EMPTY      "RANK:LOADER ...": of three streams for validation, these have no batch
+GATHER     a collective ends each validation, and the model has no buffers
 MANUAL     gradients are gathered by hand
 SHARDED    fsdp2 or deepspeed
 CKPT_PATH  is passed to fit
@@ -40,12 +42,33 @@ class Stream(data.IterableDataset):
         return (Samples()[n] for n in range(torch.distributed.get_rank(), 60, torch.distributed.get_world_size()))
 
 
+class Buckets:
+    """Batches of samples that are alike, as if in length. Its `batch_size` is only the most that one holds."""
+
+    batch_size = 4
+
+    def __len__(self):
+        return len(list(iter(self)))
+
+    def __iter__(self):
+        rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        return (list(range(start, start + 3)) for start in range(0, 60, 3)[rank::ranks])
+
+
+class Few(data.IterableDataset):
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        return (Samples()[n] for n in range(self.count))
+
+
 class Model(pl.LightningModule):
     def __init__(self):
         super().__init__()
         layers = [torch.nn.Linear(4, 16), torch.nn.BatchNorm1d(16), torch.nn.Dropout(0.2), torch.nn.Linear(16, 1)]
         # Only DDP gives all ranks the same buffers, and a sharded checkpoint holds one rank's.
-        self.net = torch.nn.Sequential(*layers[:1], *layers[2 if "SHARDED" in os.environ else 1 :])
+        self.net = torch.nn.Sequential(*layers[:1], *layers[2 if os.environ.keys() & {"SHARDED", "GATHER"} else 1 :])
         self.automatic_optimization = "MANUAL" not in os.environ
         self.calls = 0
 
@@ -83,12 +106,17 @@ class Model(pl.LightningModule):
         if "LONG" in os.environ and "STOP" in os.environ and self.global_rank == int(STOPPING_RANK):
             time.sleep(3 * (not self.trainer.sanity_checking))
 
-    def validation_step(self, batch, index):
+    def validation_step(self, batch, index, dataloader_idx=0):
         self.reach("validation")
         if "LONG" in os.environ and self.calls:
             report(validated=index)
             time.sleep(0.3)
-        self.log("val", self.loss(batch[1]), sync_dist=True, batch_size=2)
+        if "EMPTY" not in os.environ:
+            self.log("val", self.loss(batch[1]), sync_dist=True, batch_size=2)
+
+    def on_validation_epoch_end(self):
+        if "GATHER" in os.environ:
+            self.all_gather(torch.ones(1))
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=0.02)
@@ -99,6 +127,8 @@ class Model(pl.LightningModule):
             from torchdata.stateful_dataloader import StatefulDataLoader
 
             return StatefulDataLoader(Samples(), 2, shuffle=True, num_workers=1)
+        if kind == "buckets":
+            return data.DataLoader(Samples(), batch_sampler=Buckets())
         sampler = data.SubsetRandomSampler(range(60)) if kind == "subset" else None
         dataset = Stream() if kind == "stream" else Samples()
         options = {"pin_memory": torch.cuda.is_available(), "num_workers": int(os.environ.get("WORKERS", 0))}
@@ -106,6 +136,9 @@ class Model(pl.LightningModule):
 
     def val_dataloader(self):
         is_long = os.environ.get("LONG") in ("all", f"rank {self.global_rank}")
+        if "EMPTY" in os.environ:
+            empty = os.environ["EMPTY"].split()
+            return [data.DataLoader(Few(0 if f"{self.global_rank}:{n}" in empty else 12)) for n in range(3)]
         return data.DataLoader(data.Subset(Samples(), range(60 if is_long else 4)), 1 if is_long else 2)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import lightning_envs as envs
+from lightning_envs.core.deadline import Deadline
 from lightning_envs.resilience import stretch
 from lightning_envs.resilience.agreement import Agreement
 from tests.unit.forked import meet, run, wait_for
@@ -48,3 +49,20 @@ def test_they_catch_up_with_a_rank_that_needs_them(by_hand, monkeypatch):
 
     monkeypatch.setattr(stretch, "_SECONDS_TO_HALT", 0.3)
     assert stop([0.001, 0.03, 0.001], by_hand, collective) == [31] * 3
+
+
+def test_a_stretch_leaves_nothing_in_the_store(by_hand):
+    def work():
+        rendezvous = meet()
+        own = stretch.Stretch(rendezvous, agreement := Agreement(rendezvous, "fit"), END)
+        keys = [f"{agreement.key}/{END}/{name}" for name in ("entered", "done", "left")]
+        own.wait_at_end(lambda: False)
+        done = rendezvous.client.count(keys[1], 0)
+        own.leave()
+        rendezvous.ask("all have left", None, lambda posts: [None] * len(posts), Deadline(20))
+        left = [rendezvous.client.count(key, 0) for key in keys]
+        rendezvous.ask("all have looked", None, lambda posts: [None] * len(posts), Deadline(20))
+        agreement.close()
+        return [done, *left]
+
+    assert run(work, [by_hand(rank, 3) for rank in range(3)]) == [[3, 0, 0, 0]] * 3

@@ -25,6 +25,11 @@ def flattened(trainer: Any, stage: str) -> list[Any]:
     return list(getattr(combined(trainer, stage), "flattened", ()))
 
 
+def count_in_turn(loop: Any) -> int:
+    """How many loaders a validation goes through one after another. In the other modes they count as one."""
+    return int(loop.num_dataloaders) if loop._is_sequential else 1
+
+
 def source(trainer: Any, stage: str) -> Any:
     """The module or data module whose hook builds the loaders, or None if the script passed them."""
     data_source = _loop(trainer, stage)._data_source

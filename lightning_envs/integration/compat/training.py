@@ -15,7 +15,7 @@ _NAMES = (
     f"{_COMBINED}._state_dicts",
     f"{_COMBINED}._load_state_dicts",
     f"{_FIT_LOOP}._should_reload_train_dl",
-    f"{_VALIDATION_LOOP}._should_reload_val_dl",
+    *(f"{_VALIDATION_LOOP}.{name}" for name in ("_should_reload_val_dl", "_is_sequential", "num_dataloaders")),
     "loops.fit_loop:_set_sampler_epoch",
     *(f"{_RESULTS}:{name}" for name in ("_Metadata", "_Sync", "_ResultMetric")),
 )
@@ -55,6 +55,7 @@ def wrap_training(
     run_validation: Around,
     run_validation_batch: Around,
     end_validation_loader: Around,
+    end_validation: Around,
     save_for_script: Around,
     save: Around,
 ) -> None:
@@ -83,6 +84,7 @@ def wrap_training(
             f"{_VALIDATION_LOOP}.run": run_validation,
             f"{_VALIDATION_LOOP}._evaluation_step": run_validation_batch,
             f"{_VALIDATION_LOOP}._store_dataloader_outputs": end_validation_loader,
+            f"{_VALIDATION_LOOP}.on_run_end": end_validation,
             "callbacks.model_checkpoint:ModelCheckpoint._save_checkpoint": save_for_script,
             "trainer.trainer:Trainer.save_checkpoint": save,
         },
