@@ -69,7 +69,8 @@ def rendezvous():
         show(f"Rendezvous of {ranks:,} ranks", sides(rounds, "seconds"), "2")
         memory = statistics.median(ours for ours, _ in sides(rounds, "kib")) / 1024
         sockets = "{} sockets against {}".format(*sides(rounds, "sockets")[0])
-        show(f"... rank 0's processor time ({memory:.1f} MiB more, {sockets})", sides(rounds, "cpu"), "none")
+        goal = "132 ms" if ranks == 2048 else "none"
+        show(f"... rank 0's processor time ({memory:.1f} MiB more, {sockets})", sides(rounds, "cpu"), goal)
     rounds = reports(f"$RUN connect 512 {ROUNDS}", "rendezvous.py")
     show("Rendezvous of 512 ranks, and each rank's connection for its group", sides(rounds, "seconds"), "none")
 
@@ -93,6 +94,14 @@ def step():
     line = f"mkfifo ours off; LIGHTNING_ENVS=off {run} off ours & {run} ours off && wait $!"
     rounds = [{report["side"]: report["seconds"] for report in reports(line, "step.py")} for _ in range(STEP_ROUNDS)]
     show("A 20 ms step with shuffled data in workers", [(each["ours"], each["off"]) for each in rounds], "1.01")
+
+
+def traffic():
+    run = "srun -N2 --ntasks-per-node=1 $RUN"
+    line = f"{run} && LIGHTNING_ENVS_STALL=off {run} && LIGHTNING_ENVS=off {run}"
+    ours, unwatched, baseline = (f"{report['rate']:.2f} a second" for report in reports(line, "traffic.py"))
+    print(f"| Requests to the store while nothing happens | {ours} | {baseline} | | heartbeats only |")
+    print(f"| The same, with no watchdog | {unwatched} | {baseline} | | no requests |", flush=True)
 
 
 def memory():
@@ -119,7 +128,7 @@ def resume():
 
 
 if __name__ == "__main__":
-    every = (join, imports, trainer, rendezvous, anchor, hosts, signal, step, memory, saves, resume)
+    every = (join, imports, trainer, rendezvous, anchor, hosts, signal, traffic, step, memory, saves, resume)
     rows = {row.__name__: row for row in every}
     if unknown := set(sys.argv[1:]) - rows.keys():
         sys.exit(f"Unknown rows: {', '.join(unknown)}. Choose from {', '.join(rows)}.")

@@ -20,8 +20,8 @@ class Model(BoringModel):
             seen[self.global_step] = mib, _get_default_store().num_keys()
 
 
-quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 0}
+quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "limit_val_batches": 2}
 trainer = pl.Trainer(max_steps=LATE, num_nodes=2, devices=1, strategy="ddp", **quiet)
-trainer.fit(Model(), DataLoader(RandomDataset(32, 2000), shuffle=True))
+trainer.fit(Model(), DataLoader(RandomDataset(32, 2000), shuffle=True), DataLoader(RandomDataset(32, 4)))
 if trainer.is_global_zero:
     report(mib=seen[LATE][0] - seen[EARLY][0], keys=seen[LATE][1] - seen[EARLY][1])
