@@ -98,10 +98,9 @@ def step():
 
 def traffic():
     run = "srun -N2 --ntasks-per-node=1 $RUN"
-    line = f"{run} && LIGHTNING_ENVS_STALL=off {run} && LIGHTNING_ENVS=off {run}"
-    ours, unwatched, baseline = (f"{report['rate']:.2f} a second" for report in reports(line, "traffic.py"))
-    print(f"| Requests to the store while nothing happens | {ours} | {baseline} | | heartbeats only |")
-    print(f"| The same, with no watchdog | {unwatched} | {baseline} | | no requests |", flush=True)
+    rates = reports(f"{run} && LIGHTNING_ENVS=off {run}", "traffic.py")
+    ours, baseline = (f"{report['rate']:.2f} a second" for report in rates)
+    print(f"| Requests to the store while nothing happens | {ours} | {baseline} | | heartbeats only |", flush=True)
 
 
 def memory():

@@ -1,4 +1,4 @@
-"""Rank 0's resident memory and the store's keys, early and late in 100,000 steps. Rank 0 holds the store."""
+"""Rank 0's own memory and the store's keys, early and late in 100,000 steps. Rank 0 holds the store."""
 
 import os
 
@@ -16,7 +16,9 @@ class Model(BoringModel):
     def on_train_batch_end(self, *_):
         if self.global_step in (EARLY, LATE):
             with open("/proc/self/statm") as status:
-                mib = int(status.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+                resident, of_files = map(int, status.read().split()[1:3])
+            # The kernel drops the pages of libraries as it likes, which could hide growth.
+            mib = (resident - of_files) * os.sysconf("SC_PAGE_SIZE") / 2**20
             seen[self.global_step] = mib, _get_default_store().num_keys()
 
 
