@@ -35,7 +35,6 @@ class Coordinator:
         self._waiting: dict[int, list[int]] = {}
         # The keys of the last exchange.
         self._spent: list[str] = []
-        self._longest_pause = max(0.005, min(launch.world_size / 200_000, 0.05))
         self._told = 0
         self._last_slot = 0
         # Set from another thread, to end the wait.
@@ -113,7 +112,11 @@ class Coordinator:
             if deadline.elapsed >= next_word:
                 progress.say(deadline, absentees())
                 next_word += progress.INTERVAL_SECONDS
-            deadline.pause(self._longest_pause)
+            self._pause(deadline, missing=self._launch.world_size - len(posts))
+
+    def _pause(self, deadline: Deadline, missing: int) -> None:
+        """While many ranks are missing, the last is not about to come. A look costs more in a large job."""
+        deadline.pause(min(max(0.005, self._launch.world_size / 200_000, missing / 10_000), 0.05))
 
     def _admit(self, message: dict[str, Any], topic: str, posts: dict[int, Post]) -> Post:
         rank, host, size = message["rank"], message["host"], self._launch.world_size
@@ -175,10 +178,10 @@ class Coordinator:
         receipt = f"receipt/{secrets.token_hex(8)}"
         self._spent.append(receipt)
         self._client.put_many({f"reply/{slot}": {**reply, "receipt": receipt} for slot, reply in replies.items()})
-        while self._client.count_enlisted(receipt) < len(waiting):
+        while (missing := len(waiting) - self._client.count_enlisted(receipt)) > 0:
             if deadline.passed:
                 return sorted(set(waiting) - set(self._client.enlisted(receipt)))
-            deadline.pause(self._longest_pause)
+            self._pause(deadline, missing)
         return []
 
 

@@ -9,8 +9,8 @@ from tests.cluster.harness import Cluster
 
 HERE = Path(__file__).parent
 ROUNDS = 5
-# A round's noise is about half of what the goal allows.
-STEP_ROUNDS = 15
+# For the rows that are nearer to their goal than one round is to the next.
+MANY_ROUNDS = 15
 
 
 def show(work, pairs, goal):
@@ -65,7 +65,7 @@ def trainer():
 
 def rendezvous():
     for ranks in (8, 64, 512, 2048):
-        rounds = reports(f"$RUN join {ranks} {ROUNDS}", "rendezvous.py")
+        rounds = reports(f"$RUN join {ranks} {MANY_ROUNDS}", "rendezvous.py")
         show(f"Rendezvous of {ranks:,} ranks", sides(rounds, "seconds"), "2")
         memory = statistics.median(ours for ours, _ in sides(rounds, "kib")) / 1024
         sockets = "{} sockets against {}".format(*sides(rounds, "sockets")[0])
@@ -92,7 +92,7 @@ def signal():
 def step():
     run = "srun -N2 --ntasks-per-node=1 $RUN"
     line = f"mkfifo ours off; LIGHTNING_ENVS=off {run} off ours & {run} ours off && wait $!"
-    rounds = [{report["side"]: report["seconds"] for report in reports(line, "step.py")} for _ in range(STEP_ROUNDS)]
+    rounds = [{report["side"]: report["seconds"] for report in reports(line, "step.py")} for _ in range(MANY_ROUNDS)]
     show("A 20 ms step with shuffled data in workers", [(each["ours"], each["off"]) for each in rounds], "1.01")
 
 
