@@ -1,3 +1,5 @@
+import gc
+import multiprocessing
 import os
 import signal
 import tempfile
@@ -16,13 +18,12 @@ hypothesis.settings.load_profile("seeded")
 
 def forget_everything():
     """Make this process as new."""
-    import multiprocessing
-
     import torch.distributed as dist
     from lightning_utilities.core.rank_zero import rank_zero_only
 
     if dist.is_initialized():
         dist.destroy_process_group()
+    _end_loader_workers()
     old = session.session()
     old.signals.disarm()
     for each in filter(None, (old.watch, old.attempt)):
@@ -38,6 +39,16 @@ def forget_everything():
     multiprocessing.current_process()._config.pop(membership.__name__, None)
     os.environ.pop(settings.SHARED, None)
     rank_zero_only.rank = 0
+
+
+def _end_loader_workers():
+    """Left to the garbage collector, each worker of a killed fit would hold up some later test for five seconds."""
+    from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+    if multiprocessing.active_children():
+        for each in gc.get_objects():
+            if issubclass(type(each), _BaseDataLoaderIter) and hasattr(each, "_shutdown_workers"):
+                each._shutdown_workers()
 
 
 @pytest.fixture(scope="session")
