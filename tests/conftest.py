@@ -43,11 +43,11 @@ def forget_everything():
 
 def _end_loader_workers():
     """Left to the garbage collector, each worker of a killed fit would hold up some later test for five seconds."""
-    from torch.utils.data.dataloader import _BaseDataLoaderIter
+    from lightning_envs.resilience.torch_internals import is_loader_iterator
 
     if multiprocessing.active_children():
         for each in gc.get_objects():
-            if issubclass(type(each), _BaseDataLoaderIter) and hasattr(each, "_shutdown_workers"):
+            if is_loader_iterator(type(each)) and hasattr(each, "_shutdown_workers"):
                 each._shutdown_workers()
 
 
