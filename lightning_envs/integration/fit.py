@@ -21,6 +21,7 @@ from lightning_envs.integration.following import Follower
 from lightning_envs.integration.resume.recording import Recording
 from lightning_envs.integration.resume.resumption import Resumption, resumption_of
 from lightning_envs.integration.saving import SaveFailed, Saver
+from lightning_envs.integration.script_files import ScriptFiles
 from lightning_envs.resilience import leaving, torch_internals
 from lightning_envs.resilience.checkpoints import FINISHED, CheckpointDirectory, Save
 from lightning_envs.resilience.guard import Guard
@@ -46,6 +47,7 @@ class Fit:
         # Made once it is decided where this fit starts from.
         self.saver: Saver | None = None
         self.follower: Follower | None = None
+        self.script_files: ScriptFiles | None = None
         self.save_every: float | None = None
         self._saves_its_end = False
         self._load: Load | None = None
@@ -111,6 +113,7 @@ class Fit:
         )
         self.saver = Saver(self.trainer, self.guard, self.recording, self.choice, CheckpointDirectory(folder))
         self.follower = Follower(self.trainer, self.saver)
+        self.script_files = ScriptFiles(self.trainer, self.choice, self.saver.directory)
         save = _unpacked(chosen)
         self.saver.latest = self.choice.resumed
         if (load := self._load) is None:
@@ -183,8 +186,9 @@ class Fit:
             self.recording.data.detach()
 
     def retire_at_exit(self) -> None:
-        if not self.trainer.is_global_zero or self.saver is None:
+        if not self.trainer.is_global_zero or self.saver is None or self.script_files is None:
             return
+        self.script_files.forget()
         if not self._has_checkpoint and self.saver.latest is not None and "base" in self.saver.latest:
             self.saver.directory.unlink_base(self.saver.latest)
             session().dispensable[self.choice.kind] = self.saver.directory

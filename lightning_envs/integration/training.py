@@ -1,5 +1,6 @@
 """Attach the guard to Lightning's fit. Each function here runs around one of Lightning's own."""
 
+import contextlib
 import signal
 import threading
 from collections.abc import Callable
@@ -66,6 +67,7 @@ def _wrap_loops(package: str) -> bool:
             run_validation_batch=_run_validation_batch,
             end_validation_loader=_end_validation_loader,
             end_validation=_end_validation,
+            is_name_taken=_is_name_taken,
             save_for_script=_save_for_script,
             save=_save,
         )
@@ -213,12 +215,20 @@ def _run_batch(original: Original, loop: Any, *args: Any, **kwargs: Any) -> None
         hooks._boundaries.after_batch()
 
 
+def _is_name_taken(original: Original, callback: Any, filepath: Any, trainer: Any) -> Any:
+    is_taken = original(callback, filepath, trainer)
+    if not is_taken or (fit := _fit_of(trainer)) is None or fit.script_files is None:
+        return is_taken
+    return not fit.script_files.is_of_lost_steps(str(filepath), fit.first_step)
+
+
 def _save_for_script(original: Original, callback: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-    """Weights alone are nothing to go on from."""
-    if (fit := _fit_of(trainer)) is None or fit.follower is None or callback.save_weights_only:
+    if (fit := _fit_of(trainer)) is None or fit.follower is None or fit.script_files is None:
         original(callback, trainer, *args, **kwargs)
         return
-    with fit.follower.watching_the_script():
+    # Weights alone are nothing to go on from.
+    following = contextlib.nullcontext() if callback.save_weights_only else fit.follower.watching_the_script()
+    with fit.script_files.noting_writes(), following:
         original(callback, trainer, *args, **kwargs)
 
 

@@ -27,6 +27,7 @@ FORMAT = 2
 STEP, VALIDATION, FINISHED = "step", "validation", "finished"
 _RECORD = "latest.json"
 _CHECKPOINT = "model.ckpt"
+_WRITTEN, _WRITTEN_FORMAT = "written.json", 1
 # A second name of the base, which the script may delete before its next has a save. It takes no room until then.
 _LINK = "base"
 _FIELDS = {
@@ -123,9 +124,23 @@ class CheckpointDirectory:
         with contextlib.suppress(OSError):
             self._fs.rm_file(f"{self._path}/{_RECORD}")
             self._fs.rm(self._path, recursive=True)
+            self._remove_empty_parents()
+
+    def written(self) -> dict[str, Any]:
+        """The note of the files that the script has written."""
+        content = self._fs.cat_file(f"{self._path}/{_WRITTEN}")
+        return files.parse_record(content, _WRITTEN, _WRITTEN_FORMAT, {"fit": str, "files": dict})
+
+    def note_written(self, fit: str, written: dict[str, Any]) -> None:
+        self._fs.makedirs(self._path, exist_ok=True)
+        self._replace(_WRITTEN, json.dumps({"fit": fit, "files": written, "format": _WRITTEN_FORMAT}), durable=False)
+
+    def remove_written(self) -> None:
+        with contextlib.suppress(OSError):
+            self._fs.rm_file(f"{self._path}/{_WRITTEN}")
             if self._is_local:
-                os.rmdir(run := os.path.dirname(self._path))
-                os.rmdir(os.path.dirname(run))
+                os.rmdir(self._path)
+            self._remove_empty_parents()
 
     def discard(self, save: str) -> None:
         with contextlib.suppress(OSError):
@@ -162,11 +177,18 @@ class CheckpointDirectory:
         return torch.load(io.BytesIO(content), map_location=place, weights_only=False)
 
     def _write(self, record: dict[str, Any]) -> None:
-        text = json.dumps(record, indent=1)
+        self._replace(_RECORD, json.dumps(record, indent=1), durable=True)
+
+    def _replace(self, name: str, text: str, *, durable: bool) -> None:
         if self._is_local:
-            files.write_atomically(Path(self._path, _RECORD), text, durable=True)
+            files.write_atomically(Path(self._path, name), text, durable=durable)
         else:
-            self._fs.pipe_file(f"{self._path}/{_RECORD}", text.encode())
+            self._fs.pipe_file(f"{self._path}/{name}", text.encode())
+
+    def _remove_empty_parents(self) -> None:
+        if self._is_local:
+            os.rmdir(run := os.path.dirname(self._path))
+            os.rmdir(os.path.dirname(run))
 
 
 @dataclass(frozen=True)

@@ -82,27 +82,6 @@ def test_a_kill_inside_the_scripts_save():
     assert train(every_fourth()) == (list(range(8, 18)), unbroken(every_fourth()))
 
 
-@pytest.mark.parametrize(
-    ("counts", "stale", "current"),
-    [(True, {"step=4", "last"}, {"step=16", "last-v1"}), (False, set(), {"step=16", "last"})],
-    ids=["numbered", "not numbered"],
-)
-def test_files_of_lost_steps_are_written_again_by_lightnings_rule(counts, stale, current):
-    class Dying(TorchCheckpointIO):
-        def save_checkpoint(self, checkpoint, path, storage_options=None):
-            super().save_checkpoint(checkpoint, path)
-            if Path(path).name == "last.ckpt":
-                raise Killed(137)
-
-    options = {"save_last": True, "enable_version_counter": counts}
-    enter(AT_EVERY_STEP)
-    kill(every_fourth(**options), at=None, plugins=[Dying()])
-    resumed = train(every_fourth(**options))
-    steps = {path.stem: torch.load(path, weights_only=True)["global_step"] for path in Path("saved").iterdir()}
-    assert ({name for name, step in steps.items() if step == 4}, steps.keys() - stale) == (stale, current)
-    assert resumed == (list(range(3, 18)), unbroken(every_fourth(**options)))
-
-
 def test_a_checkpoint_that_the_script_has_deleted_is_still_whole():
     kill(every_fourth(), at=10)
     Path("saved/step=8.ckpt").unlink()

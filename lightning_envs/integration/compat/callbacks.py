@@ -80,6 +80,16 @@ def set_model_checkpoint_states(trainer: Any, saved: dict[str, dict[str, Any]]) 
         vars(callback).update(state)
 
 
+def kept_files(trainer: Any) -> set[str]:
+    """The files that the ModelCheckpoints count on."""
+    return {
+        str(path)
+        for each in _model_checkpoints(trainer)
+        for path in (each.best_model_path, each.last_model_path, *each.best_k_models)
+        if path
+    }
+
+
 def outputs(trainer: Any) -> list[object]:
     """Where the script has told its checkpoints and logs to go. Call this before the fit's set-up."""
     names = [getattr(each, name) for each in _model_checkpoints(trainer) for name in ("dirpath", "filename")]

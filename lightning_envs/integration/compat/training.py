@@ -6,6 +6,7 @@ _FIT_LOOP = "loops.fit_loop:_FitLoop"
 _EPOCH_LOOP = "loops.training_epoch_loop:_TrainingEpochLoop"
 _VALIDATION_LOOP = "loops.evaluation_loop:_EvaluationLoop"
 _CHECKPOINTS = "trainer.connectors.checkpoint_connector:_CheckpointConnector"
+_MODEL_CHECKPOINT = "callbacks.model_checkpoint:ModelCheckpoint"
 _COMBINED = "utilities.combined_loader:CombinedLoader"
 _RESULTS = "trainer.connectors.logger_connector.result"
 
@@ -56,6 +57,7 @@ def wrap_training(
     run_validation_batch: Around,
     end_validation_loader: Around,
     end_validation: Around,
+    is_name_taken: Around,
     save_for_script: Around,
     save: Around,
 ) -> None:
@@ -85,7 +87,8 @@ def wrap_training(
             f"{_VALIDATION_LOOP}._evaluation_step": run_validation_batch,
             f"{_VALIDATION_LOOP}._store_dataloader_outputs": end_validation_loader,
             f"{_VALIDATION_LOOP}.on_run_end": end_validation,
-            "callbacks.model_checkpoint:ModelCheckpoint._save_checkpoint": save_for_script,
+            f"{_MODEL_CHECKPOINT}.file_exists": is_name_taken,
+            f"{_MODEL_CHECKPOINT}._save_checkpoint": save_for_script,
             "trainer.trainer:Trainer.save_checkpoint": save,
         },
     )

@@ -1,0 +1,168 @@
+"""A restart that goes back past a file of the script's leaves the folder as an unbroken run would."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
+from pytorch_lightning.plugins import TorchCheckpointIO
+
+from lightning_envs.resilience.save_timer import SaveTimer
+from lightning_envs.session import session
+from tests.resumes.attempts import Killed, in_peace
+from tests.resumes.kills import AT_EVERY_STEP, at_step, every_fourth, kill, train
+from tests.unit.environs import enter
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture
+def one_save_at_step_three(monkeypatch):
+    enter(AT_EVERY_STEP)
+    monkeypatch.setattr(SaveTimer, "is_due", lambda *_: session().fit.trainer.global_step == 3)
+
+
+def steps_in(folder="saved"):
+    return {path.name: torch.load(path, weights_only=True)["global_step"] for path in Path(folder).iterdir()}
+
+
+def steps_in_peace(callbacks):
+    in_peace(lambda _: train(*callbacks()))
+    return steps_in("stock/saved")
+
+
+def after_the_save_of(step):
+    """A kill before the next boundary, where the addition would be written."""
+
+    def die(trainer, *_):
+        if trainer.global_step == step:
+            raise Killed(137)
+
+    return type("Late", (ModelCheckpoint,), {"on_train_batch_end": lambda _, *each: die(*each)})(save_top_k=0)
+
+
+def dying_in(name, length):
+    class Dying(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            super().save_checkpoint(checkpoint, path)
+            if Path(path).name == name:
+                if length is not None:
+                    os.truncate(path, length)
+                raise Killed(137)
+
+    return [Dying()]
+
+
+@pytest.mark.parametrize("step", [4, 12])
+@pytest.mark.parametrize("options", [{"save_last": True}, {"save_last": "link"}, {"save_top_k": -1}], ids=str)
+def test_a_kill_before_the_addition(options, step):
+    kill(every_fourth(**options), after_the_save_of(step), at=None)
+    assert train(every_fourth(**options), after_the_save_of(None))[0][0] == step - 4
+    assert steps_in() == steps_in_peace(lambda: [every_fourth(**options)])
+
+
+@pytest.mark.parametrize("length", [0, 100])
+@pytest.mark.parametrize("name", ["last.ckpt", "step=12.ckpt"])
+def test_a_kill_that_tears_the_file(name, length):
+    kill(every_fourth(save_last=True), at=None, plugins=dying_in(name, length))
+    train(every_fourth(save_last=True))
+    assert steps_in() == {"step=16.ckpt": 16, "last.ckpt": 16}
+
+
+@pytest.mark.usefixtures("one_save_at_step_three")
+@pytest.mark.parametrize("kills", [[14], [14, 6], [6, 14, 10]], ids=str)
+@pytest.mark.parametrize("name", ["{step}", "{epoch}", "model"])
+def test_several_lost_files_of_two_callbacks(name, kills):
+    def callbacks():
+        options = {"dirpath": "saved", "filename": name, "save_weights_only": True, "save_last": True}
+        return [
+            ModelCheckpoint(**options, every_n_train_steps=2, monitor="step", mode="max", save_top_k=2),
+            ModelCheckpoint(**options, every_n_train_steps=3, save_top_k=-1),
+        ]
+
+    for step in kills:
+        kill(*callbacks(), at=step)
+    assert train(*callbacks())[0][0] == 3
+    assert steps_in() == steps_in_peace(callbacks)
+
+
+@pytest.mark.usefixtures("one_save_at_step_three")
+def test_a_name_that_comes_again_keeps_all_its_files(messages):
+    def callbacks():
+        return [
+            LambdaCallback(on_train_batch_end=lambda trainer, module, *_: module.log("odd", trainer.global_step % 2)),
+            ModelCheckpoint("saved", "{odd}", every_n_train_steps=1, save_top_k=-1, save_weights_only=True),
+        ]
+
+    kill(*callbacks(), at=9)
+    train(*callbacks())
+    assert (len(found := steps_in()), found) == (18, steps_in_peace(callbacks))
+    assert [each for each in messages if "is left" in each] == []
+
+
+@pytest.mark.usefixtures("one_save_at_step_three")
+def test_two_callbacks_keep_a_link_each():
+    def callbacks():
+        options = {"dirpath": "saved", "save_weights_only": True, "save_last": "link"}
+        return [ModelCheckpoint(**options, every_n_train_steps=steps) for steps in (4, 5)]
+
+    kill(*callbacks(), at=11)
+    train(*callbacks())
+    assert steps_in() == steps_in_peace(callbacks)
+
+
+def test_another_runs_files_stay():
+    Path("saved").mkdir()
+    for name in ("last.ckpt", "step=4.ckpt"):
+        torch.save({"global_step": 1}, f"saved/{name}")
+    kill(every_fourth(save_last=True), after_the_save_of(4), at=None)
+    train(every_fourth(save_last=True), after_the_save_of(None))
+    assert steps_in() == {"last.ckpt": 1, "step=4.ckpt": 1, "last-v1.ckpt": 16, "step=16.ckpt": 16}
+
+
+@pytest.mark.parametrize("has_returned", [True, False])
+def test_a_name_that_another_run_has_taken_since_is_left_to_it(messages, has_returned):
+    plugins = [] if has_returned else dying_in("step=12.ckpt", None)
+    kill(every_fourth(), after_the_save_of(12), at=None, plugins=plugins)
+    torch.save({"global_step": 1}, "saved/step=12.ckpt")
+    train(every_fourth(), after_the_save_of(None))
+    assert steps_in() == {"step=12.ckpt": 1, "step=16.ckpt": 16}
+    assert sum("step=12.ckpt is left as it is: another run" in each for each in messages) == 1
+
+
+def test_a_start_from_the_beginning_does_not_write_over_later_weights(messages):
+    kill(every_fourth(save_weights_only=True, save_last=True), at=14)
+    kill(every_fourth(save_weights_only=True, save_last=True), at=6)
+    assert steps_in() == {"step=12.ckpt": 12, "last.ckpt": 12, "step=4.ckpt": 4, "last-v1.ckpt": 4}
+    assert sum("last.ckpt is left as it is: it is from step 12" in each for each in messages) == 1
+
+
+def test_the_files_of_a_fit_that_has_ended_stay():
+    def weights():
+        return ModelCheckpoint("saved", "model", every_n_train_steps=18, save_weights_only=True)
+
+    train(weights())
+    assert not Path("requeue_checkpoints").exists()
+    kill(LambdaCallback(), at=0)
+    train(weights())
+    assert steps_in() == {"model.ckpt": 18, "model-v1.ckpt": 18}
+
+
+def test_another_trial_does_not_take_the_names(monkeypatch):
+    kill(every_fourth(save_weights_only=True), at=6)
+    monkeypatch.setattr(torch, "manual_seed", lambda _: torch.random.manual_seed(7))
+    kill(every_fourth(save_weights_only=True), at=6)
+    assert steps_in() == {"step=4.ckpt": 4, "step=4-v1.ckpt": 4}
+
+
+@pytest.mark.parametrize("content", ["", '{"format": 1, "fit": "", "files": {"a": 1}}', '{"format": 2}'])
+def test_a_damaged_note_does_not_stop_the_resume(content):
+    kill(every_fourth(), at=10)
+    next(Path().rglob("written.json")).write_text(content)
+    assert train(every_fourth())[0] == list(range(8, 18))
+
+
+def test_a_root_that_cannot_be_written_does_not_stop_the_script():
+    blocked = at_step(0, Path("requeue_checkpoints").touch)
+    assert train(every_fourth(save_weights_only=True), blocked)[0] == list(range(18))
