@@ -91,7 +91,7 @@ class Session:
             return joined.launch
         if roles.is_worker_of_a_server():
             return NO_LAUNCHER
-        return self.launchers.detect(self.launchers.observed())
+        return self.launchers.detect_own()
 
     def has_no_runtime(self) -> bool:
         """No launcher, hidden or not, and no scheduler. Every Trainer asks, so a yes holds until a variable changes."""

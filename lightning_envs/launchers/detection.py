@@ -30,6 +30,7 @@ class Launchers:
         self._outside: dict[str, EntryPoint] = {}
         self._by_depth: list[list[tuple[str, Launcher]]] = []
         self._settled = False
+        self._last_found: tuple[object, Launch] = None, NO_LAUNCHER
 
     def all(self) -> dict[str, Launcher]:
         """By name, the deepest first."""
@@ -57,6 +58,14 @@ class Launchers:
         for launcher in self.all().values():
             environ = launcher._observe(environ)
         return environ
+
+    def detect_own(self) -> Launch:
+        """Lightning asks a dozen times while ranks join, so a launcher's answer holds until a variable changes."""
+        now, (then, launch) = variables.snapshot(), self._last_found
+        if now != then:
+            launch = self.detect(self.observed())
+            self._last_found = now if launch.launcher is not None and self._settled else None, launch
+        return launch
 
     def detect(self, environ: Environ) -> Launch:
         chosen = self.mode(environ)
