@@ -11,6 +11,7 @@ from lightning_envs.integration import patches, shape
 from lightning_envs.integration.boundaries import Boundaries
 from lightning_envs.integration.compat import loops
 from lightning_envs.integration.fit import Fit
+from lightning_envs.integration.script_files import ScriptFiles
 from lightning_envs.resilience import leaving
 from lightning_envs.resilience.signals import give_back_sigterm
 from lightning_envs.session import session
@@ -58,6 +59,8 @@ class PreemptionHooks:
 
     _fit: Fit | None = None
     _boundaries: Boundaries | None = None
+    # Outlives the fit: a ModelCheckpoint with `save_on_exception` writes after our hook has ended that.
+    _script_files: ScriptFiles | None = None
 
     def __init__(self, requeue_signal: int | None) -> None:
         self._requeue_signal = requeue_signal
@@ -91,7 +94,8 @@ class PreemptionHooks:
             self._end()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        if self._fit_of(trainer):
+        if (fit := self._fit_of(trainer)) is not None:
+            self._script_files = fit.script_files
             # A script that catches the exception may go on to another fit, which Lightning would let run.
             session().signals.received.difference_update({*session().signals.held_back, signal.SIGTERM})
             self._end()
@@ -106,7 +110,12 @@ class PreemptionHooks:
     def _fit_of(self, trainer: Any) -> Fit | None:
         return self._fit if self._fit is not None and self._fit.trainer is trainer else None
 
+    def _script_files_of(self, trainer: Any) -> ScriptFiles | None:
+        found = fit.script_files if (fit := self._fit_of(trainer)) is not None else self._script_files
+        return found if found is not None and found.trainer is trainer else None
+
     def _begin(self, trainer: Any) -> Fit | None:
+        self._script_files = None
         if is_inside_a_fit(trainer) or trainer.state.fn != "fit":
             return None
         if threading.current_thread() is not threading.main_thread():

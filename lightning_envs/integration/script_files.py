@@ -7,6 +7,7 @@ A file of that name may also be another run's, so only those that are noted here
 import contextlib
 import functools
 import os
+import threading
 import zipfile
 from typing import Any, NamedTuple
 
@@ -27,24 +28,34 @@ _START_OF_AN_ARCHIVE = b"PK"
 
 class _Write(NamedTuple):
     step: int
-    # None until the write has returned.
+    has_only_weights: bool
+    # Until the write has ended, that of the file which it replaces.
     stamp: str | None
+    has_ended: bool
 
 
 class ScriptFiles:
     """Only rank 0 reads and notes anything."""
 
     def __init__(self, trainer: Any, choice: Choice, directory: CheckpointDirectory) -> None:
-        self._trainer = trainer
+        self.trainer = trainer
         self._directory = directory
-        self._fit = files.digest(choice.description)
         self._goes_on = choice.resumed is not None
+        # Until one of them has saved, trials may share the directory.
+        self._fits = [files.digest(each) for each in (choice.description, (choice.resumed or {}).get("fit")) if each]
         self._of_earlier_starts = self._read() if trainer.is_global_zero else {}
         self._writes = dict(self._of_earlier_starts)
+        self._is_noting = trainer.is_global_zero
+        self._noting = threading.Lock()
 
-    def noting_writes(self) -> contextlib.AbstractContextManager[None]:
+    def noting_writes(self, *, has_only_weights: bool) -> contextlib.AbstractContextManager[None]:
         """Surround the save of a ModelCheckpoint."""
-        return checkpoints.around_writes(self._trainer, self._note, lambda _, path: self._note(path, has_ended=True))
+        note = functools.partial(self._note, self.trainer.global_step, has_only_weights)
+        return checkpoints.around_writes(
+            self.trainer,
+            lambda path: note(path, has_ended=False),
+            lambda _, path: checkpoints.once_written(self.trainer, lambda: note(path, has_ended=True)),
+        )
 
     def is_of_lost_steps(self, path: str, first_step: int) -> bool:
         """All ranks call this, for a name that is taken."""
@@ -52,62 +63,69 @@ class ScriptFiles:
         if self._of_earlier_starts:
             with contextlib.suppress(OSError):
                 is_lost = self._is_lost(path, first_step)
-        return bool(self._trainer.strategy.reduce_boolean_decision(is_lost, all=False))
+        return bool(self.trainer.strategy.reduce_boolean_decision(is_lost, all=False))
 
     def forget(self) -> None:
         """The files of a fit that has ended are results, which a later fit of its name must leave alone."""
-        if self._writes:
-            self._directory.remove_written()
+        with self._noting:
+            self._is_noting = False
+            if self._writes:
+                self._directory.remove_written()
 
     def _is_lost(self, path: str, first_step: int) -> bool:
-        real = bases.absolute(path)
-        if os.path.islink(path):
-            return real in self._writes and path not in callbacks.kept_files(self._trainer)
+        """A link is judged by the file that it points to."""
+        real, kept = bases.absolute(path), self._kept_at_the_start
         write = self._of_earlier_starts.get(real)
-        if real in self._kept_at_the_start or write is None or write.step < first_step:
+        if write is None or write.step < first_step or real in kept or path in callbacks.kept_files(self.trainer):
             return False
         if self._writes.get(real) is not write:
-            return False
-        if not self._goes_on and write.step > self._trainer.global_step:
-            reason = f"it is from step {write.step}, which training has not reached again"
+            return os.path.islink(path)
+        if not self._goes_on and write.step > self.trainer.global_step:
+            reason = f"until training is at its step, {write.step}, again"
         elif write.stamp == _stamp(real) or _is_unfinished(real, write):
             return True
         else:
-            reason = "another run may have written it since"
-        if session().first_time(f"{real} is left"):
-            log.warning("%s is left as it is: %s. ModelCheckpoint adds a number to the new file's name.", path, reason)
+            reason = "since another run may have written it"
+        if session().first_time(f"{path} is left"):
+            log.warning("%s is left as it is, %s. ModelCheckpoint adds a number to the new file's name.", path, reason)
         return False
 
     @functools.cached_property
     def _kept_at_the_start(self) -> set[str]:
         """A step may have files from before the save that was loaded, and from after it."""
-        return {bases.absolute(path) for path in callbacks.kept_files(self._trainer) if not os.path.islink(path)}
+        return {bases.absolute(path) for path in callbacks.kept_files(self.trainer) if not os.path.islink(path)}
 
     def _read(self) -> dict[str, _Write]:
         # Without the note, Lightning's own rule holds.
         with contextlib.suppress(OSError, LaunchError, TypeError):
             note = self._directory.written()
-            if self._goes_on or note["fit"] == self._fit:
-                return {path: _Write(*write) for path, write in note["files"].items()}
+            if any(each in note["fits"] for each in self._fits):
+                writes = {path: _Write(*write) for path, write in note["files"].items()}
+                # No save follows weights alone, so they may be the result of a trial that ended with an exception.
+                return {path: each for path, each in writes.items() if self._goes_on or not each.has_only_weights}
         return {}
 
-    def _note(self, path: str, *, has_ended: bool = False) -> None:
-        if self._trainer.is_global_zero:
-            with contextlib.suppress(OSError):
-                self._writes.pop(real := bases.absolute(path), None)
-                self._writes[real] = _Write(self._trainer.global_step, _stamp(real) if has_ended else None)
+    def _note(self, step: int, has_only_weights: bool, path: str, *, has_ended: bool) -> None:
+        with self._noting, contextlib.suppress(OSError):
+            if self._is_noting:
+                before = self._writes.pop(real := bases.absolute(path), None)
+                stamp = _stamp(real) if has_ended else before.stamp if before else None
+                self._writes[real] = _Write(step, has_only_weights, stamp, has_ended)
                 self._writes = dict(list(self._writes.items())[-_MOST_FILES:])
-                self._directory.note_written(self._fit, self._writes)
+                self._directory.note_written(self._fits, self._writes)
 
 
 def _stamp(path: str) -> str:
-    return files.digest(stamps_in(path))
+    """Each store has its own name for a file's time. A local file's key would change with our hard link to it."""
+    fs, bare = fsspec.core.url_to_fs(path)
+    stamps = stamps_in(path)
+    return files.digest(stamps, [] if "file" in fs.protocol else [str(fs.ukey(each)) for each in fs.find(bare)])
 
 
 def _is_unfinished(path: str, write: _Write) -> bool:
     """A sharded save takes its name at once. A file gets it late, and another run may have been quicker."""
     fs, bare = fsspec.core.url_to_fs(path)
     if fs.isdir(bare):
-        return write.stamp is None
+        return not write.has_ended
     with fs.open(bare, "rb") as file:
         return _START_OF_AN_ARCHIVE.startswith(file.read(2)) and not zipfile.is_zipfile(file)

@@ -223,12 +223,12 @@ def _is_name_taken(original: Original, callback: Any, filepath: Any, trainer: An
 
 
 def _save_for_script(original: Original, callback: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
-    if (fit := _fit_of(trainer)) is None or fit.follower is None or fit.script_files is None:
-        original(callback, trainer, *args, **kwargs)
-        return
-    # Weights alone are nothing to go on from.
-    following = contextlib.nullcontext() if callback.save_weights_only else fit.follower.watching_the_script()
-    with fit.script_files.noting_writes(), following:
+    with contextlib.ExitStack() as stack:
+        if (script_files := _hooks_of(trainer)._script_files_of(trainer)) is not None:
+            stack.enter_context(script_files.noting_writes(has_only_weights=bool(callback.save_weights_only)))
+        # Weights alone are nothing to go on from.
+        if (fit := _fit_of(trainer)) is not None and fit.follower is not None and not callback.save_weights_only:
+            stack.enter_context(fit.follower.watching_the_script())
         original(callback, trainer, *args, **kwargs)
 
 

@@ -3,11 +3,13 @@
 import os
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
-from pytorch_lightning.plugins import TorchCheckpointIO
+from pytorch_lightning.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
+from lightning_envs.integration.following import Follower
 from lightning_envs.resilience.save_timer import SaveTimer
 from lightning_envs.session import session
 from tests.resumes.attempts import Killed, in_peace
@@ -128,35 +130,95 @@ def test_a_name_that_another_run_has_taken_since_is_left_to_it(messages, has_ret
     torch.save({"global_step": 1}, "saved/step=12.ckpt")
     train(every_fourth(), after_the_save_of(None))
     assert steps_in() == {"step=12.ckpt": 1, "step=16.ckpt": 16}
-    assert sum("step=12.ckpt is left as it is: another run" in each for each in messages) == 1
+    assert sum("step=12.ckpt is left as it is, since another run" in each for each in messages) == 1
 
 
-def test_a_start_from_the_beginning_does_not_write_over_later_weights(messages):
-    kill(every_fourth(save_weights_only=True, save_last=True), at=14)
-    kill(every_fourth(save_weights_only=True, save_last=True), at=6)
+def test_another_runs_link_stays():
+    kill(every_fourth(save_last="link"), after_the_save_of(4), at=None)
+    torch.save({"global_step": 1}, "saved/step=4.ckpt")
+    train(every_fourth(save_last="link"), after_the_save_of(None))
+    assert steps_in() == {"last.ckpt": 1, "step=4.ckpt": 1, "last-v1.ckpt": 16, "step=16.ckpt": 16}
+
+
+@pytest.mark.parametrize("is_replaced", [True, False])
+def test_in_a_store_whose_files_have_no_mtime(tmp_path, is_replaced):
+    def callbacks(step):
+        return ModelCheckpoint(f"memory://{tmp_path}", "{step}", every_n_train_steps=4), after_the_save_of(step)
+
+    store, path = fsspec.filesystem("memory"), f"{tmp_path}/step=4.ckpt"
+    kill(*callbacks(4), at=None)
+    if is_replaced:
+        store.pipe(path, store.cat(path))
+    train(*callbacks(None))
+    assert store.exists(path) == is_replaced
+    store.rm(str(tmp_path), recursive=True)
+
+
+@pytest.mark.parametrize("last", [True, "link"])
+def test_a_start_from_the_beginning_does_not_write_over_later_weights(monkeypatch, messages, last):
+    monkeypatch.setattr(Follower, "_has_time", lambda _: False)
+    kill(every_fourth(save_last=last), at=14)
+    kill(every_fourth(save_last=last), at=6)
     assert steps_in() == {"step=12.ckpt": 12, "last.ckpt": 12, "step=4.ckpt": 4, "last-v1.ckpt": 4}
-    assert sum("last.ckpt is left as it is: it is from step 12" in each for each in messages) == 1
+    assert sum("last.ckpt is left as it is, until training is at its step, 12" in each for each in messages) == 1
 
 
-def test_the_files_of_a_fit_that_has_ended_stay():
-    def weights():
-        return ModelCheckpoint("saved", "model", every_n_train_steps=18, save_weights_only=True)
-
-    train(weights())
-    assert not Path("requeue_checkpoints").exists()
-    kill(LambdaCallback(), at=0)
-    train(weights())
-    assert steps_in() == {"model.ckpt": 18, "model-v1.ckpt": 18}
-
-
-def test_another_trial_does_not_take_the_names(monkeypatch):
-    kill(every_fourth(save_weights_only=True), at=6)
-    monkeypatch.setattr(torch, "manual_seed", lambda _: torch.random.manual_seed(7))
-    kill(every_fourth(save_weights_only=True), at=6)
+def test_weights_that_may_be_a_pruned_trials_stay():
+    for _ in range(2):
+        kill(every_fourth(save_weights_only=True), at=6)
     assert steps_in() == {"step=4.ckpt": 4, "step=4-v1.ckpt": 4}
 
 
-@pytest.mark.parametrize("content", ["", '{"format": 1, "fit": "", "files": {"a": 1}}', '{"format": 2}'])
+@pytest.mark.parametrize("plugin", [TorchCheckpointIO, AsyncCheckpointIO])
+def test_a_fit_that_has_ended_leaves_no_note(plugin):
+    train(ModelCheckpoint("saved", every_n_train_steps=18, save_weights_only=True), plugins=[plugin()])
+    assert not Path("requeue_checkpoints").exists()
+
+
+@pytest.mark.parametrize("has_saved", [True, False])
+def test_another_trial_does_not_take_the_names(monkeypatch, has_saved):
+    kill(every_fourth(), after_the_save_of(4), at=None)
+    monkeypatch.setattr(torch, "manual_seed", lambda _: torch.random.manual_seed(7))
+    if has_saved:
+        enter(AT_EVERY_STEP)
+        kill(every_fourth(), after_the_save_of(None), at=3)
+    kill(every_fourth(), after_the_save_of(None), at=6)
+    assert steps_in() == {"step=4.ckpt": 4, "step=4-v1.ckpt": 4}
+
+
+@pytest.mark.usefixtures("one_save_at_step_three")
+def test_files_that_are_written_in_the_background():
+    options = {"save_weights_only": True, "save_last": True}
+    kill(every_fourth(**options), at=6, plugins=[AsyncCheckpointIO()])
+    train(every_fourth(**options), plugins=[AsyncCheckpointIO()])
+    assert steps_in() == {"step=16.ckpt": 16, "last.ckpt": 16}
+
+
+@pytest.mark.skipif(not hasattr(ModelCheckpoint(), "save_on_exception"), reason="Lightning is too old")
+@pytest.mark.usefixtures("one_save_at_step_three")
+def test_a_last_that_an_exception_has_written():
+    def callback():
+        return ModelCheckpoint("saved", "{step}", every_n_train_steps=8, save_last=True, save_on_exception=True)
+
+    kill(callback(), at=6)
+    train(callback())
+    assert steps_in() == {"step=6.ckpt": 6, "step=16.ckpt": 16, "last.ckpt": 16}
+
+
+@pytest.mark.usefixtures("one_save_at_step_three")
+def test_a_kill_before_a_file_is_replaced():
+    class Dying(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            if checkpoint["global_step"] == 8 and Path(path).name == "last.ckpt":
+                raise Killed(137)
+            super().save_checkpoint(checkpoint, path)
+
+    kill(every_fourth(save_weights_only=True, save_last=True), at=None, plugins=[Dying()])
+    train(every_fourth(save_weights_only=True, save_last=True))
+    assert steps_in() == {"step=16.ckpt": 16, "last.ckpt": 16}
+
+
+@pytest.mark.parametrize("content", ["", '{"format": 1, "fits": [], "files": {"a": 1}}', '{"format": 2}'])
 def test_a_damaged_note_does_not_stop_the_resume(content):
     kill(every_fourth(), at=10)
     next(Path().rglob("written.json")).write_text(content)

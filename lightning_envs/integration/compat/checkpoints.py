@@ -59,6 +59,14 @@ def save(trainer: Any, path: str) -> None:
             raise error
 
 
+def once_written(trainer: Any, call: Callable[[], None]) -> None:
+    """Call this after a save, which an asynchronous plugin has only queued by then."""
+    if is_asynchronous(trainer) and (executor := trainer.strategy.checkpoint_io._executor) is not None:
+        executor.submit(call)
+    else:
+        call()
+
+
 def saves_plainly(trainer: Any) -> bool:
     """Lightning would only call `torch.save`. An override may write further files, or read the one it has written."""
     owners = trainer, trainer.strategy, trainer.strategy.checkpoint_io
