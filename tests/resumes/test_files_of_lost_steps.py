@@ -1,6 +1,8 @@
 """A restart that goes back past a file of the script's leaves the folder as an unbroken run would."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import fsspec
@@ -228,3 +230,27 @@ def test_a_damaged_note_does_not_stop_the_resume(content):
 def test_a_root_that_cannot_be_written_does_not_stop_the_script():
     blocked = at_step(0, Path("requeue_checkpoints").touch)
     assert train(every_fourth(save_weights_only=True), blocked)[0] == list(range(18))
+
+
+ON_TWO_RANKS = """
+import os
+import pytorch_lightning as pl
+from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.demos.boring_classes import BoringModel
+
+class Late(ModelCheckpoint):
+    def on_train_batch_end(self, trainer, *_):
+        if (trainer.global_step, trainer.global_rank, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (4, 1, "0"):
+            os.kill(os.getpid(), 9)
+
+callbacks = [ModelCheckpoint("saved", "{step}", every_n_train_steps=4, save_last=True), Late(save_top_k=0)]
+pl.Trainer(max_steps=9, accelerator="cpu", logger=False, callbacks=callbacks).fit(BoringModel())
+"""
+
+
+def test_the_ranks_agree_on_the_names():
+    Path("train.py").write_text(ON_TWO_RANKS)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "--max-restarts=1"]
+    done = subprocess.run([*torchrun, "train.py"], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, steps_in()) == (0, {"step=8.ckpt": 8, "last.ckpt": 8}), done.stderr
+    assert "starts from the beginning" in done.stderr
