@@ -69,6 +69,8 @@ class Session:
         self.fit: Any = None
         # By kind of fit: the folder of the last one, if that has ended with only additions to the script's checkpoints.
         self.dispensable: dict[str, CheckpointDirectory] = {}
+        # The folder of the last fit, if an exception has ended that.
+        self.failed: CheckpointDirectory | None = None
         # Spent on saves that follow the script's.
         self.seconds_following = 0.0
         # The loop that calls `should_stop`.

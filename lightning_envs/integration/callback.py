@@ -96,6 +96,7 @@ class PreemptionHooks:
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if (fit := self._fit_of(trainer)) is not None:
             self._script_files = fit.script_files
+            session().failed = fit.saver.directory if fit.saver is not None and trainer.is_global_zero else None
             # A script that catches the exception may go on to another fit, which Lightning would let run.
             session().signals.received.difference_update({*session().signals.held_back, signal.SIGTERM})
             self._end()

@@ -60,6 +60,10 @@ class Fit:
         # A script may skip the fits that it has finished, and this one would then be taken for the last.
         if (last := session().dispensable.pop(self.choice.kind, None)) is not None:
             last.remove()
+        # The script has caught the exception, as for a pruned trial, so that fit's files are its results.
+        failed, session().failed = session().failed, None
+        if failed is not None:
+            failed.remove_written()
         packed, self.save_every, self._saves_its_end = self._rank_zeros(
             "the search for an earlier start",
             lambda: [_packed(self.choice.earlier_start()), settings.save_every(), self._will_be_started_again()],

@@ -1,12 +1,14 @@
 """The files that a fit's ModelCheckpoints write, so that a restart that goes back past one can give it the same name.
 
 Lightning would find the name taken, add `-v1`, and leave the first file for good: a `last.ckpt` that is not the last.
-A file of that name may also be another run's, so only those that are noted here are written over.
+A file of that name may also be another run's, so only those that are noted here are written over. Whatever fails here,
+as on a path that only the script's own plugin understands, leaves Lightning's rule in force.
 """
 
 import contextlib
 import functools
 import os
+import secrets
 import threading
 import zipfile
 from typing import Any, NamedTuple
@@ -14,7 +16,6 @@ from typing import Any, NamedTuple
 import fsspec
 
 from lightning_envs.core import files
-from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.log import log
 from lightning_envs.integration import bases
 from lightning_envs.integration.choosing import Choice
@@ -43,6 +44,7 @@ class ScriptFiles:
         self._goes_on = choice.resumed is not None
         # Until one of them has saved, trials may share the directory.
         self._fits = [files.digest(each) for each in (choice.description, (choice.resumed or {}).get("fit")) if each]
+        self._hyperparameters = _digest_of_hyperparameters(trainer) if trainer.is_global_zero else ""
         self._of_earlier_starts = self._read() if trainer.is_global_zero else {}
         self._writes = dict(self._of_earlier_starts)
         self._is_noting = trainer.is_global_zero
@@ -61,7 +63,7 @@ class ScriptFiles:
         """All ranks call this, for a name that is taken."""
         is_lost = False
         if self._of_earlier_starts:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(Exception):
                 is_lost = self._is_lost(path, first_step)
         return bool(self.trainer.strategy.reduce_boolean_decision(is_lost, all=False))
 
@@ -82,7 +84,7 @@ class ScriptFiles:
             return os.path.islink(path)
         if not self._goes_on and write.step > self.trainer.global_step:
             reason = f"until training is at its step, {write.step}, again"
-        elif write.stamp == _stamp(real) or _is_unfinished(real, write):
+        elif write.stamp == _stamp(real) or self._is_unfinished(real, write):
             return True
         else:
             reason = "since another run may have written it"
@@ -90,29 +92,46 @@ class ScriptFiles:
             log.warning("%s is left as it is, %s. ModelCheckpoint adds a number to the new file's name.", path, reason)
         return False
 
+    def _is_unfinished(self, path: str, write: _Write) -> bool:
+        """A sharded save takes its name at once. A file gets it late, and another run may have been quicker."""
+        fs, bare = fsspec.core.url_to_fs(path)
+        if fs.isdir(bare):
+            return not write.has_ended and checkpoints.is_sharded(self.trainer)
+        with fs.open(bare, "rb") as file:
+            start = file.read(len(_START_OF_AN_ARCHIVE))
+            return not zipfile.is_zipfile(file) if start == _START_OF_AN_ARCHIVE else not (start or write.has_ended)
+
     @functools.cached_property
     def _kept_at_the_start(self) -> set[str]:
         """A step may have files from before the save that was loaded, and from after it."""
         return {bases.absolute(path) for path in callbacks.kept_files(self.trainer) if not os.path.islink(path)}
 
     def _read(self) -> dict[str, _Write]:
-        # Without the note, Lightning's own rule holds.
-        with contextlib.suppress(OSError, LaunchError, TypeError):
+        with contextlib.suppress(Exception):
             note = self._directory.written()
-            if any(each in note["fits"] for each in self._fits):
+            is_same_trial = self._goes_on or note["hyperparameters"] == self._hyperparameters
+            if is_same_trial and any(each in note["fits"] for each in self._fits):
                 writes = {path: _Write(*write) for path, write in note["files"].items()}
                 # No save follows weights alone, so they may be the result of a trial that ended with an exception.
                 return {path: each for path, each in writes.items() if self._goes_on or not each.has_only_weights}
         return {}
 
     def _note(self, step: int, has_only_weights: bool, path: str, *, has_ended: bool) -> None:
-        with self._noting, contextlib.suppress(OSError):
+        with self._noting, contextlib.suppress(Exception):
             if self._is_noting:
                 before = self._writes.pop(real := bases.absolute(path), None)
                 stamp = _stamp(real) if has_ended else before.stamp if before else None
                 self._writes[real] = _Write(step, has_only_weights, stamp, has_ended)
                 self._writes = dict(list(self._writes.items())[-_MOST_FILES:])
-                self._directory.note_written(self._fits, self._writes)
+                self._directory.note_written(fits=self._fits, hyperparameters=self._hyperparameters, files=self._writes)
+
+
+def _digest_of_hyperparameters(trainer: Any) -> str:
+    """A fit's description has only the numbers. Here a false difference costs no more than a `-v1`."""
+    owners = trainer.lightning_module, trainer.datamodule
+    with contextlib.suppress(Exception):
+        return files.digest([repr(getattr(each, "hparams", None)) for each in owners])
+    return secrets.token_hex(8)
 
 
 def _stamp(path: str) -> str:
@@ -120,12 +139,3 @@ def _stamp(path: str) -> str:
     fs, bare = fsspec.core.url_to_fs(path)
     stamps = stamps_in(path)
     return files.digest(stamps, [] if "file" in fs.protocol else [str(fs.ukey(each)) for each in fs.find(bare)])
-
-
-def _is_unfinished(path: str, write: _Write) -> bool:
-    """A sharded save takes its name at once. A file gets it late, and another run may have been quicker."""
-    fs, bare = fsspec.core.url_to_fs(path)
-    if fs.isdir(bare):
-        return not write.has_ended
-    with fs.open(bare, "rb") as file:
-        return _START_OF_AN_ARCHIVE.startswith(file.read(2)) and not zipfile.is_zipfile(file)

@@ -61,7 +61,7 @@ class Launchers:
 
     def detect_own(self) -> Launch:
         """Lightning asks a dozen times while ranks join, so a launcher's answer holds until a variable changes."""
-        now, (then, launch) = variables.snapshot(), self._last_found
+        now, (then, launch) = (os.getpid(), variables.snapshot()), self._last_found
         if now != then:
             launch = self.detect(self.observed())
             self._last_found = now if launch.launcher is not None and self._settled else None, launch

@@ -129,11 +129,13 @@ class CheckpointDirectory:
     def written(self) -> dict[str, Any]:
         """The note of the files that the script has written."""
         content = self._fs.cat_file(f"{self._path}/{_WRITTEN}")
-        return files.parse_record(content, _WRITTEN, _WRITTEN_FORMAT, {"fits": list, "files": dict})
+        return files.parse_record(
+            content, _WRITTEN, _WRITTEN_FORMAT, {"fits": list, "hyperparameters": str, "files": dict}
+        )
 
-    def note_written(self, fits: list[str], written: dict[str, Any]) -> None:
+    def note_written(self, **fields: object) -> None:
         self._fs.makedirs(self._path, exist_ok=True)
-        self._replace(_WRITTEN, json.dumps({"fits": fits, "files": written, "format": _WRITTEN_FORMAT}), durable=False)
+        self._replace(_WRITTEN, json.dumps({**fields, "format": _WRITTEN_FORMAT}), durable=False)
 
     def remove_written(self) -> None:
         with contextlib.suppress(OSError):

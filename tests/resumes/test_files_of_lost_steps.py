@@ -1,6 +1,7 @@
 """A restart that goes back past a file of the script's leaves the folder as an unbroken run would."""
 
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -171,6 +172,58 @@ def test_weights_that_may_be_a_pruned_trials_stay():
     assert steps_in() == {"step=4.ckpt": 4, "step=4-v1.ckpt": 4}
 
 
+def test_a_trial_that_differs_in_a_word_does_not_take_the_names():
+    def naming(activation):
+        return LambdaCallback(setup=lambda _, module, stage: module.hparams.update(activation=activation))
+
+    kill(naming("relu"), every_fourth(), after_the_save_of(4), at=None)
+    kill(naming("gelu"), every_fourth(), after_the_save_of(None), at=6)
+    assert steps_in() == {"step=4.ckpt": 4, "step=4-v1.ckpt": 4}
+
+
+def test_the_files_of_a_fit_whose_exception_was_caught_stay():
+    with pytest.raises(Killed):
+        train(every_fourth(), after_the_save_of(4))
+    kill(at=1)
+    kill(every_fourth(), after_the_save_of(None), at=6)
+    assert steps_in() == {"step=4.ckpt": 4, "step=4-v1.ckpt": 4}
+
+
+def test_another_runs_empty_marker_stays():
+    kill(every_fourth(), after_the_save_of(4), at=None)
+    Path("saved/step=4.ckpt").write_bytes(b"")
+    train(every_fourth(), after_the_save_of(None))
+    assert Path("saved/step=4.ckpt").read_bytes() == b""
+
+
+@pytest.mark.parametrize("has_only_weights", [True, False])
+def test_a_path_that_only_the_scripts_plugin_understands(has_only_weights):
+    class Remote(ModelCheckpoint):
+        def format_checkpoint_name(self, metrics, *args, **kwargs):
+            return f"vault://{metrics['step']}"
+
+    class Vault(TorchCheckpointIO):
+        def save_checkpoint(self, checkpoint, path, storage_options=None):
+            stored.append(path)
+
+    stored = []
+    callback = Remote(save_top_k=-1, save_weights_only=has_only_weights, enable_version_counter=False)
+    train(callback, plugins=[Vault()])
+    assert stored == ["vault://6", "vault://12", "vault://18"]
+
+
+@pytest.mark.parametrize("has_only_weights", [True, False])
+def test_a_hook_may_pickle_the_strategy_during_a_save(messages, has_only_weights):
+    def copy(trainer, *_):
+        copies.append(pickle.loads(pickle.dumps(trainer.strategy)))
+
+    copies = []
+    enter(AT_EVERY_STEP)
+    train(every_fourth(save_weights_only=has_only_weights), LambdaCallback(on_save_checkpoint=copy))
+    assert (messages, len(copies) > 4) == ([], True)
+    assert all(each.save_checkpoint.__self__ is each for each in copies)
+
+
 @pytest.mark.parametrize("plugin", [TorchCheckpointIO, AsyncCheckpointIO])
 def test_a_fit_that_has_ended_leaves_no_note(plugin):
     train(ModelCheckpoint("saved", every_n_train_steps=18, save_weights_only=True), plugins=[plugin()])
@@ -220,7 +273,9 @@ def test_a_kill_before_a_file_is_replaced():
     assert steps_in() == {"step=16.ckpt": 16, "last.ckpt": 16}
 
 
-@pytest.mark.parametrize("content", ["", '{"format": 1, "fits": [], "files": {"a": 1}}', '{"format": 2}'])
+@pytest.mark.parametrize(
+    "content", ["", '{"format": 1, "fits": [], "hyperparameters": "", "files": {"a": 1}}', '{"format": 2}']
+)
 def test_a_damaged_note_does_not_stop_the_resume(content):
     kill(every_fourth(), at=10)
     next(Path().rglob("written.json")).write_text(content)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lightning_envs.integration.compat.patching import inherits, shadowing
+from lightning_envs.integration.compat.patching import inherits, shadowing, standing_in
 
 
 def is_hpc_checkpoint(trainer: Any, path: Any) -> bool:
@@ -92,7 +92,7 @@ def save_by(trainer: Any, path: str, instead: Callable[[dict[str, Any]], None]) 
             # Lightning has its own ways with what cannot be pickled, and names a full disk better than torch's writer.
             write(checkpoint, *args, **kwargs)
 
-    with shadowing(plugin, "save_checkpoint", divert):
+    with standing_in(plugin, "save_checkpoint", divert):
         save(trainer, path)
 
 
@@ -105,13 +105,13 @@ def dump(trainer: Any, receive: Callable[[dict[str, Any]], None]) -> None:
 
     with contextlib.ExitStack() as stack:
         if left_out:
-            stack.enter_context(shadowing(trainer.strategy, "optimizer_state", lambda _: {}))
+            stack.enter_context(standing_in(trainer.strategy, "optimizer_state", lambda _: {}))
         _dump(trainer, "", write)
 
 
 def _dump(trainer: Any, path: str, write: Callable[..., None]) -> None:
     """A rank that fails still joins Lightning's barrier, so that the others do not wait there for ever."""
-    with shadowing(trainer.strategy, "save_checkpoint", write):
+    with standing_in(trainer.strategy, "save_checkpoint", write):
         try:
             trainer.save_checkpoint(path, weights_only=False)
         except Exception:
@@ -130,7 +130,7 @@ def around_writes(
         write(checkpoint, filepath, *args, **kwargs)
         after(checkpoint, str(filepath))
 
-    return shadowing(trainer.strategy, "save_checkpoint", telling)
+    return standing_in(trainer.strategy, "save_checkpoint", telling)
 
 
 def changing_loads(

@@ -99,5 +99,22 @@ def shadowing(instance: object, name: str, value: object) -> Iterator[None]:
         vars(instance).update(own)
 
 
+class _StandIn(NamedTuple):
+    instance: object
+    name: str
+    function: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.instance, self.name)
+
+
+def standing_in(instance: object, name: str, function: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
+    """Shadow a method. A hook of the script's may pickle or copy the object meanwhile, and gets the real method."""
+    return shadowing(instance, name, _StandIn(instance, name, function))
+
+
 def inherits(cls: type, *names: str) -> bool:
     return any(base.__name__ in names for base in cls.__mro__)
