@@ -15,8 +15,9 @@ from pytorch_lightning.plugins import AsyncCheckpointIO, TorchCheckpointIO
 from lightning_envs.integration.following import Follower
 from lightning_envs.resilience.save_timer import SaveTimer
 from lightning_envs.session import session
+from tests.resumes import kills
 from tests.resumes.attempts import Killed, in_peace
-from tests.resumes.kills import AT_EVERY_STEP, at_step, every_fourth, kill, train
+from tests.resumes.kills import AT_EVERY_STEP, at_step, kill, train
 from tests.unit.environs import enter
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -26,6 +27,11 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def one_save_at_step_three(monkeypatch):
     enter(AT_EVERY_STEP)
     monkeypatch.setattr(SaveTimer, "is_due", lambda *_: session().fit.trainer.global_step == 3)
+
+
+def every_fourth(**options):
+    """Older releases of Lightning would also write `last.ckpt` at each epoch's end."""
+    return kills.every_fourth(save_on_train_epoch_end=False, **options)
 
 
 def steps_in(folder="saved"):
@@ -76,9 +82,9 @@ def test_a_kill_that_tears_the_file(name, length):
 
 
 @pytest.mark.usefixtures("one_save_at_step_three")
-@pytest.mark.parametrize("kills", [[14], [14, 6], [6, 14, 10]], ids=str)
+@pytest.mark.parametrize("stops", [[14], [14, 6], [6, 14, 10]], ids=str)
 @pytest.mark.parametrize("name", ["{step}", "{epoch}", "model"])
-def test_several_lost_files_of_two_callbacks(name, kills):
+def test_several_lost_files_of_two_callbacks(name, stops):
     def callbacks():
         options = {"dirpath": "saved", "filename": name, "save_weights_only": True, "save_last": True}
         return [
@@ -86,7 +92,7 @@ def test_several_lost_files_of_two_callbacks(name, kills):
             ModelCheckpoint(**options, every_n_train_steps=3, save_top_k=-1),
         ]
 
-    for step in kills:
+    for step in stops:
         kill(*callbacks(), at=step)
     assert train(*callbacks())[0][0] == 3
     assert steps_in() == steps_in_peace(callbacks)
@@ -299,7 +305,7 @@ class Late(ModelCheckpoint):
             os.kill(os.getpid(), 9)
 
 callbacks = [ModelCheckpoint("saved", "{step}", every_n_train_steps=4, save_last=True), Late(save_top_k=0)]
-pl.Trainer(max_steps=9, accelerator="cpu", logger=False, callbacks=callbacks).fit(BoringModel())
+pl.Trainer(max_steps=8, accelerator="cpu", logger=False, callbacks=callbacks).fit(BoringModel())
 """
 
 
