@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from lightning_envs.resilience import torch_internals
-from lightning_envs.resilience.randomness import Generators
+from lightning_envs.resilience.randomness import Generators, States
 
 
 @dataclass
@@ -22,6 +22,7 @@ class WorkerSide:
     states: dict[int, bytes]
     _generators: Generators | None = None
     _opening: bytes | None = None
+    _sent: States | None = None
 
     def start(self, worker: int) -> None:
         if self.own_init is not None:
@@ -31,12 +32,16 @@ class WorkerSide:
         if self.is_stream:
             torch_internals.before_each_pass(self._note_opening)
 
-    def collate(self, samples: Any) -> torch_internals.Tagged:
+    def collate(self, samples: Any) -> Any:
+        """The states take 10 kB, so a batch that has left them as they were goes without."""
         batch = self.own_collate(samples)
         # Found only now, since a dataset may make its generator at its first sample.
         self._generators = self._generators or self._find_generators()
-        opening, self._opening = self._opening, None
-        return torch_internals.Tagged(batch, _worker().id, pickle.dumps(self._generators.read()), opening)
+        states = self._generators.read()
+        if states == self._sent and self._opening is None:
+            return batch
+        opening, self._opening, self._sent = self._opening, None, states
+        return torch_internals.Tagged(batch, _worker().id, pickle.dumps(states), opening)
 
     def _note_opening(self) -> None:
         self._opening = pickle.dumps((self._generators or self._find_generators()).read())

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
@@ -15,6 +16,7 @@ Around = Callable[..., Any]
 
 START_CHILDREN = "strategies.launchers.subprocess_script:_SubprocessScriptLauncher._call_children_scripts"
 _MARK = "_lightning_envs_wrapped"
+_NAME = operator.attrgetter("__name__")
 
 
 class UnknownLightning(Exception):
@@ -117,4 +119,4 @@ def standing_in(instance: object, name: str, function: Callable[..., Any]) -> co
 
 
 def inherits(cls: type, *names: str) -> bool:
-    return any(base.__name__ in names for base in cls.__mro__)
+    return not set(names).isdisjoint(map(_NAME, cls.__mro__))
