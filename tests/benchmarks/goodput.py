@@ -20,6 +20,7 @@ OURS = {
     "LIGHTNING_ENVS_STALL": f"{HANG_LIMIT}s",
     "LIGHTNING_ENVS_ON_STALL": "restart",
 }
+SIDES = {"Stock Lightning": STOCK, "Stock, from its newest file": {**STOCK, "NEWEST": 1}, "With the package": OURS}
 # After a kill, or stock's timeout, only the batch script is left to ask for the requeue.
 BATCH_SCRIPT = "srun --kill-on-bad-exit $RUN || scontrol requeue \\$SLURM_JOB_ID"
 LINE = f'sbatch-requeued -N2 --ntasks-per-node=1 --signal=USR1@120 --wrap "{BATCH_SCRIPT}"'
@@ -59,7 +60,7 @@ if __name__ == "__main__":
     unbroken = train(STOCK, [])
     print(f"Unbroken: {seconds(unbroken):.0f} s. Faults, as step, kind and rank: {faults}\n")
     print(f"| | Time lost | Goodput | Weights | {' | '.join(f'A {kind}' for kind in KINDS)} |\n{'|---' * 7}|")
-    for name, env in {"Stock Lightning": STOCK, "With the package": OURS}.items():
+    for name, env in SIDES.items():
         events = train(env, faults)
         lost, goodput = seconds(events) - seconds(unbroken), seconds(unbroken) / seconds(events)
         weights = "equal" if events[-1]["weights"] == unbroken[-1]["weights"] else "different"

@@ -1,6 +1,7 @@
 """A small network that trains on two ranks, and has each fault of $FAULTS once: a JSON list of step, kind and rank.
 
-With LIGHTNING_ENVS=off it is set up as a careful user of stock Lightning would.
+With LIGHTNING_ENVS=off it is set up as a careful user of stock Lightning would. `ckpt_path="last"` passes over the
+checkpoint that Lightning writes at a warning; with $NEWEST, the script looks for the newest file by itself.
 """
 
 import hashlib
@@ -71,6 +72,9 @@ if is_stock := os.environ.get("LIGHTNING_ENVS") == "off":
     interval, limit = (timedelta(seconds=int(os.environ[name])) for name in ("SAVE_EVERY", "HANG_LIMIT"))
     callbacks.append(pl.callbacks.ModelCheckpoint("checkpoints", train_time_interval=interval, save_last=True))
     strategy, ckpt_path = pl.strategies.DDPStrategy(timeout=limit), "last"
+    if "NEWEST" in os.environ:
+        saved = [*Path().glob("hpc_ckpt_*.ckpt"), *Path().glob("checkpoints/last.ckpt")]
+        ckpt_path = max(saved, key=os.path.getmtime, default=None)
 quiet = {"logger": False, "enable_checkpointing": is_stock, "enable_progress_bar": False, "enable_model_summary": False}
 shape = {"num_nodes": 2, "devices": 1, "strategy": strategy}
 trainer = pl.Trainer(max_steps=int(os.environ["STEPS"]), callbacks=callbacks, **shape, **quiet)
