@@ -6,6 +6,7 @@ At the next boundary we add only what differs by then, and our own state. The sc
 import contextlib
 import os
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -50,11 +51,26 @@ def write(trainer: Any, base: Base, directory: CheckpointDirectory, name: str) -
     checkpoints.dump(trainer, receive)
 
 
-def protect(save: Save, path: str) -> None:
-    """The script is about to write to `path`. From another file system, its new file is copied into the old one."""
+@contextlib.contextmanager
+def protecting(save: Save, path: str) -> Iterator[None]:
+    """Surround the script's write to `path`. From another file system, its new file is copied into the old one."""
+    real, is_unlinked = os.path.realpath(path), False
     with contextlib.suppress(OSError):
         if os.path.samefile(save.link, path) and os.stat(path).st_dev != os.stat(tempfile.gettempdir()).st_dev:
-            os.unlink(os.path.realpath(path))
+            os.unlink(real)
+            is_unlinked = True
+    try:
+        yield
+    finally:
+        # The write may have failed before it made a file.
+        if is_unlinked and not os.path.lexists(real):
+            with contextlib.suppress(OSError):
+                os.link(save.link, real)
+
+
+def is_gone(trainer: Any, base: Base) -> bool:
+    """The script has moved its file, as after an upload. A plugin of its own may keep it elsewhere."""
+    return checkpoints.saves_plainly(trainer) and "://" not in base.path and not os.path.exists(base.path)
 
 
 def fields(trainer: Any, base: Base) -> dict[str, Any]:

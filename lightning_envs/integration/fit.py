@@ -120,16 +120,16 @@ class Fit:
         self.script_files = ScriptFiles(self.trainer, self.choice, self.saver.directory)
         save = _unpacked(chosen)
         self.saver.latest = self.choice.resumed
-        if (load := self._load) is None:
-            return
-        if save is not None:
+        load = self._load
+        if load is not None and save is None and not self._has_loaded_given:
+            load(None)
+        self.recording.starting_path = None if self.trainer.ckpt_path is None else str(self.trainer.ckpt_path)
+        if load is not None and save is not None:
             self._has_resumed = True
             watching.note_save(save.record["global_step"], save.path)
             self.resumption = resumption_of(self.trainer, self.guard, self.recording, save)
             with bases.loading(self.trainer, save):
                 self.resumption.restore_modules(lambda: load(save.path))
-        elif not self._has_loaded_given:
-            load(None)
 
     def stop(self, stage: str) -> NoReturn:
         """Save, flush, requeue unless the job is being terminated, and exit."""

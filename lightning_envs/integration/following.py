@@ -35,7 +35,8 @@ class Follower:
             start, spent = time.monotonic(), session().seconds_following
         with (
             self._saver.knowing_the_save(),
-            checkpoints.around_writes(self._trainer, self._protect_base, self._note_scripts),
+            contextlib.ExitStack() as stack,
+            checkpoints.around_writes(self._trainer, lambda path: self._protect_base(stack, path), self._note_scripts),
         ):
             yield
         own = session().seconds_following - spent
@@ -49,10 +50,10 @@ class Follower:
         with self._saver.at_rest():
             self._saver.note_outdated()
 
-    def _protect_base(self, path: str) -> None:
+    def _protect_base(self, stack: contextlib.ExitStack, path: str) -> None:
         with self._saver.at_rest():
             if self._saver.latest is not None:
-                bases.protect(Save(self._saver.directory, self._saver.latest), path)
+                stack.enter_context(bases.protecting(Save(self._saver.directory, self._saver.latest), path))
 
     def _note_scripts(self, checkpoint: dict[str, Any], path: str) -> None:
         """Of two at one step the first is kept, since `last.ckpt` comes second and will be overwritten."""
@@ -68,8 +69,9 @@ class Follower:
         if checkpoints.is_sharded(self._trainer) and base.global_step != self._trainer.global_step:
             self._add_nothing()
             return
-        has_time = self._had_time or not self._trainer.is_global_zero
-        if self._trainer.strategy.reduce_boolean_decision(has_time, all=True):
+        # An addition to nothing would still displace an earlier save.
+        adds = not self._trainer.is_global_zero or (self._had_time and not bases.is_gone(self._trainer, base))
+        if self._trainer.strategy.reduce_boolean_decision(adds, all=True):
             self._saver.wait_for_save_on_all_ranks()
             with self._spending():
                 self._saver.save_after(base, stage)

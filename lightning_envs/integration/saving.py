@@ -11,7 +11,7 @@ import torch
 
 from lightning_envs.api import watching
 from lightning_envs.core.log import log
-from lightning_envs.integration import bases
+from lightning_envs.integration import bases, save_hooks
 from lightning_envs.integration.bases import Base
 from lightning_envs.integration.choosing import Choice
 from lightning_envs.integration.compat import approximate, checkpoints, loggers
@@ -174,7 +174,10 @@ class Saver:
             self.directory.save_checkpoint(name, lambda file: torch.save(state, file))
 
         # The script's hooks may draw, and would not have run in stock Lightning.
-        with self._recording.keeping_random_states():
+        with (
+            self._recording.keeping_random_states(),
+            save_hooks.contained(self._trainer, follows_the_scripts=base is not None),
+        ):
             if base is not None:
                 bases.write(self._trainer, base, self.directory, name)
             elif unwritten is None:

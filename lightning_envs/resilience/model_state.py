@@ -15,6 +15,8 @@ from lightning_envs.resilience.attributes import Path, Roots, Slot
 
 # A larger buffer that is not saved is a constant, such as a mask.
 _MOST_BYTES_A_BUFFER = 2**26
+# Room for a layer's running statistics.
+_MOST_BYTES_A_SMALL_BUFFER = 2**16
 
 
 def modes(model: torch.nn.Module) -> dict[str, dict[str, bool]]:
@@ -45,13 +47,23 @@ def set_will_share_buffers(wrapper: object, will_share: bool | None) -> None:
 
 
 def own_buffers(model: torch.nn.Module, *, drift: bool) -> dict[str, torch.Tensor]:
-    """Those that no checkpoint has, and all of them where the ranks' buffers `drift` apart."""
+    """Those that no checkpoint has, the small ones, which a script may leave out, and all if the ranks' `drift`."""
     unsaved = torch_internals.unsaved_buffers(model)
-    return {
+    return small_buffers(model) | {
         name: buffer
         for name, buffer in model.named_buffers()
         if plain.is_dense(buffer) and (drift or (name in unsaved and buffer.nbytes <= _MOST_BYTES_A_BUFFER))
     }
+
+
+def small_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    buffers = model.named_buffers()
+    return {name: each for name, each in buffers if plain.is_dense(each) and each.nbytes <= _MOST_BYTES_A_SMALL_BUFFER}
+
+
+def untrained_names(model: torch.nn.Module) -> set[str]:
+    tensors = *model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)
+    return {name for name, each in tensors if not each.requires_grad}
 
 
 def set_buffers(model: torch.nn.Module, saved: dict[str, torch.Tensor]) -> None:
@@ -71,9 +83,15 @@ def set_gradients(model: torch.nn.Module, saved: dict[str, torch.Tensor]) -> Non
 
 def samples(model: torch.nn.Module) -> list[torch.Tensor]:
     """A few values of each tensor: enough to notice that the weights were swapped, with no wait for a GPU."""
-    return [
-        each.detach().flatten()[:16].clone() for each in (*model.parameters(), *model.buffers()) if plain.is_dense(each)
-    ]
+    return [_sample(each).clone() for each in (*model.parameters(), *model.buffers()) if plain.is_dense(each)]
+
+
+def marks(*tensors: tuple[str, torch.Tensor]) -> dict[str, int]:
+    return {name: plain.checksum(_sample(each)) for name, each in tensors if plain.is_dense(each)}
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().flatten()[:16]
 
 
 @contextlib.contextmanager

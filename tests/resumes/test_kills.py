@@ -145,6 +145,48 @@ def test_a_checkpoint_that_is_overwritten_in_place(monkeypatch):
     assert train(always_the_same()) == (list(range(8, 18)), unbroken(every_fourth()))
 
 
+def test_a_failed_write_leaves_the_file_that_it_was_to_replace(monkeypatch):
+    def write_whole(_, checkpoint, path, storage_options=None):
+        torch.save(checkpoint, content := io.BytesIO())
+        Path(path).parent.mkdir(exist_ok=True)
+        Path(path).write_bytes(content.getvalue())
+
+    def spoil(trainer, module, checkpoint):
+        checkpoint["unpicklable"] = threading.Lock() if trainer.global_step == 8 else None
+
+    monkeypatch.setattr("tempfile.gettempdir", lambda: "/dev")
+    monkeypatch.setattr(TorchCheckpointIO, "save_checkpoint", write_whole)
+    same = ModelCheckpoint("saved", "model", every_n_train_steps=4, enable_version_counter=False)
+    with pytest.raises(TypeError, match="pickle"):
+        train(same, LambdaCallback(on_save_checkpoint=spoil))
+    assert torch.load("saved/model.ckpt")["global_step"] == 4
+
+
+def test_a_checkpoint_that_is_moved_away_displaces_no_periodic_save(monkeypatch):
+    class Uploading(ModelCheckpoint):
+        def _save_checkpoint(self, trainer, filepath):
+            super()._save_checkpoint(trainer, filepath)
+            os.remove(filepath)
+
+    enter(AT_EVERY_STEP)
+    monkeypatch.setattr(SaveTimer, "is_due", lambda *_: session().fit.trainer.global_step == 3)
+    kill(Uploading("saved", every_n_train_steps=4), at=14)
+    assert train(Uploading("saved", every_n_train_steps=4)) == (list(range(3, 18)), unbroken(every_fourth()))
+
+
+@pytest.mark.parametrize("kills", [[6], [6, 7]])
+def test_the_checkpoint_that_the_run_started_from_is_kept(kills):
+    def saving():
+        return ModelCheckpoint("stock/saved", "{step}", every_n_train_steps=4)
+
+    in_peace(lambda _: train(every_fourth(), max_steps=4))
+    enter(AT_EVERY_STEP)
+    for step in kills:
+        kill(saving(), at=step, ckpt_path="stock/saved/step=4.ckpt")
+    assert train(saving(), ckpt_path="stock/saved/step=4.ckpt")[0][0] == kills[-1]
+    assert sorted(os.listdir("stock/saved")) == ["step=16.ckpt", "step=4.ckpt"]
+
+
 @pytest.mark.parametrize("skips", [True, False])
 def test_a_fold_is_not_taken_for_the_finished_one_before_it(skips):
     _, weights = train(ModelCheckpoint("fold0"))

@@ -30,12 +30,16 @@ def progress_bars(trainer: Any) -> list[Any]:
 
 
 def overrides(owner: Any, *hooks: str) -> bool:
-    bases = [cls for cls in type(owner).__mro__ if cls.__name__ in ("Callback", "ModelHooks")]
-    return any(
-        getattr(hook := getattr(owner, name, None), "__func__", hook) is not getattr(bases[-1], name, None)
-        for name in hooks
-        if bases
-    )
+    bases = [cls for cls in type(owner).__mro__ if cls.__name__ in ("Callback", "ModelHooks", "CheckpointHooks")]
+    for name in hooks:
+        stock = [getattr(cls, name) for cls in bases if hasattr(cls, name)]
+        if stock and getattr(hook := getattr(owner, name, None), "__func__", hook) is not stock[-1]:
+            return True
+    return False
+
+
+def is_the_scripts(owner: Any, hook: str) -> bool:
+    return not str(getattr(getattr(owner, hook), "__module__", "")).startswith(("lightning.", "pytorch_lightning."))
 
 
 def call(trainer: Any, owner: Any, hook: str) -> None:
@@ -88,6 +92,10 @@ def kept_files(trainer: Any) -> set[str]:
         for path in (each.best_model_path, each.last_model_path, *each.best_k_models)
         if path
     }
+
+
+def keeps_the_best(trainer: Any) -> bool:
+    return any(each.monitor is not None for each in _model_checkpoints(trainer))
 
 
 def outputs(trainer: Any) -> list[object]:

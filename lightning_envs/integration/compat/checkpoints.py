@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import os
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -51,20 +52,24 @@ def is_asynchronous(trainer: Any) -> bool:
 
 def save(trainer: Any, path: str) -> None:
     _dump(trainer, path, trainer.strategy.save_checkpoint)
-    # Such a plugin returns before it has written. Its one thread works in order, and is needed again.
-    if is_asynchronous(trainer) and (executor := (plugin := trainer.strategy.checkpoint_io)._executor) is not None:
+    if (executor := _executor_of(trainer)) is not None:
         executor.submit(bool).result()
-        if (error := plugin._error) is not None:
+        if (error := (plugin := trainer.strategy.checkpoint_io)._error) is not None:
             plugin._error = None
             raise error
 
 
 def once_written(trainer: Any, call: Callable[[], None]) -> None:
     """Call this after a save, which an asynchronous plugin has only queued by then."""
-    if is_asynchronous(trainer) and (executor := trainer.strategy.checkpoint_io._executor) is not None:
+    if (executor := _executor_of(trainer)) is not None:
         executor.submit(call)
     else:
         call()
+
+
+def _executor_of(trainer: Any) -> Any:
+    """An asynchronous plugin returns before it has written. Its one thread works in order, and is needed again."""
+    return trainer.strategy.checkpoint_io._executor if is_asynchronous(trainer) else None
 
 
 def saves_plainly(trainer: Any) -> bool:
@@ -119,6 +124,27 @@ def _dump(trainer: Any, path: str, write: Callable[..., None]) -> None:
             raise
 
 
+def around_hooks(
+    trainer: Any, before: Callable[[dict[str, Any]], None], after: Callable[[dict[str, Any]], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Show each checkpoint before and after the `on_save_checkpoint` hooks, of which the callbacks' come first."""
+    connector = trainer._checkpoint_connector
+    make, calls = connector.dump_checkpoint, sys.modules[type(connector).__module__].call
+    call_callbacks = calls._call_callbacks_on_save_checkpoint
+
+    def showing_first(trainer: Any, checkpoint: dict[str, Any]) -> None:
+        before(checkpoint)
+        call_callbacks(trainer, checkpoint)
+
+    def showing(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        with shadowing(calls, "_call_callbacks_on_save_checkpoint", showing_first):
+            checkpoint: dict[str, Any] = make(*args, **kwargs)
+        after(checkpoint)
+        return checkpoint
+
+    return standing_in(connector, "dump_checkpoint", showing)
+
+
 def around_writes(
     trainer: Any, before: Callable[[str], None], after: Callable[[dict[str, Any], str], None]
 ) -> contextlib.AbstractContextManager[None]:
@@ -137,7 +163,7 @@ def changing_loads(
     trainer: Any, change: Callable[[dict[str, Any]], dict[str, Any]]
 ) -> contextlib.AbstractContextManager[None]:
     load = trainer.strategy.load_checkpoint
-    return shadowing(trainer.strategy, "load_checkpoint", lambda *args, **kwargs: change(load(*args, **kwargs)))
+    return standing_in(trainer.strategy, "load_checkpoint", lambda *args, **kwargs: change(load(*args, **kwargs)))
 
 
 def read_own(trainer: Any, path: str) -> Any:
@@ -160,9 +186,9 @@ def restore_again(trainer: Any, path: str) -> None:
     _trusting(trainer._checkpoint_connector.restore, path)
 
 
-def forget_path(trainer: Any) -> None:
-    """A ModelCheckpoint never deletes the file that the fit was resumed from, as it would have in peace."""
-    trainer._checkpoint_connector._ckpt_path = None
+def set_starting_path(trainer: Any, path: str | None) -> None:
+    """A ModelCheckpoint never deletes the file that it takes the fit to have started from."""
+    trainer._checkpoint_connector._ckpt_path = path
 
 
 def _trusting(load: Callable[..., Any], *args: Any) -> Any:

@@ -13,6 +13,8 @@ _RESULTS = "trainer.connectors.logger_connector.result"
 _NAMES = (
     f"{_EPOCH_LOOP}._should_accumulate",
     f"{_CHECKPOINTS}._hpc_resume_path",
+    f"{_CHECKPOINTS}.dump_checkpoint",
+    "trainer.connectors.checkpoint_connector:call._call_callbacks_on_save_checkpoint",
     f"{_COMBINED}._state_dicts",
     f"{_COMBINED}._load_state_dicts",
     f"{_FIT_LOOP}._should_reload_train_dl",

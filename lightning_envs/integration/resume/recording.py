@@ -28,6 +28,8 @@ class Recording:
         # By loader: the step up to which a validation that was cut short has logged its batches.
         self.validation_logged: dict[int, int] = {}
         self.is_at_first_batch = True
+        # The script's checkpoint that the run's first start loaded.
+        self.starting_path: str | None = None
         self._flaws: list[str] = []
 
     def start(self, earlier: States) -> None:
@@ -90,6 +92,8 @@ class Recording:
         state = {
             **moment,
             "start": self._random_at_start,
+            "starting_path": self.starting_path,
+            "marks": self.marks(),
             "model_checkpoints": callbacks.model_checkpoint_states(trainer),
             "groups": model_state.group_names(module, trainer.optimizers),
             "rates": [group.get("lr") for group in model_state.groups_of(trainer.optimizers)],
@@ -107,6 +111,12 @@ class Recording:
             flaws += [_UNCHECKED] * (not self.would_notice_another_order)
             flaws += [_LOST_GRADIENTS] * self.would_lose_gradients
         return {**state, "flaws": flaws}
+
+    def marks(self) -> dict[str, int]:
+        """Enough to notice that other weights were loaded than were saved. DDP gives all ranks rank 0's buffers."""
+        module = self._trainer.lightning_module
+        buffers = module.named_buffers() if self._trainer.is_global_zero else ()
+        return {} if checkpoints.is_sharded(self._trainer) else model_state.marks(*module.named_parameters(), *buffers)
 
     def _moment(self, script: Script) -> dict[str, Any]:
         """The part that a validation changes."""

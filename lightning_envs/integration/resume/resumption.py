@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lightning_envs.core.log import log
-from lightning_envs.integration import bases
+from lightning_envs.integration import bases, save_hooks
 from lightning_envs.integration.compat import approximate, callbacks, checkpoints, loaders, loops, metrics
 from lightning_envs.integration.resume.data import Data
 from lightning_envs.integration.resume.epoch_starts import HOOK
@@ -95,11 +95,13 @@ class _Exact(Resumption):
         self._module = trainer.lightning_module
         self._flaws = list(state["flaws"])
         self._lacks_optimizers = False
+        self._lacks_frozen_weights = save_hooks.is_one_way(trainer)
+        recording.starting_path = state.get("starting_path")
 
     def restore_modules(self, restore: Callable[[], None]) -> None:
         """Layers that a hook added or pruned are not there yet."""
         is_reshaped = bool(self._state["epoch_starts"]["others"] or self._state["pruned"])
-        with checkpoints.leniently(self._module, is_reshaped):
+        with checkpoints.leniently(self._module, is_reshaped or self._lacks_frozen_weights):
             super().restore_modules(restore)
 
     def restore_optimizers(self, restore: Callable[[], None]) -> None:
@@ -136,13 +138,13 @@ class _Exact(Resumption):
         if self._guard.by_rank_zero("the second load", hooks_ran or self._lacks_optimizers, any):
             model_state.set_groups(self._module, trainer.optimizers, state["groups"])
             with (
-                checkpoints.leniently(self._module, bool(pruned)),
+                checkpoints.leniently(self._module, bool(pruned) or self._lacks_frozen_weights),
                 model_state.keeping_parameters(self._module),
                 bases.loading(trainer, self._save),
             ):
                 checkpoints.restore_again(trainer, self._save.path)
-        if "base" in self._save.record:
-            checkpoints.forget_path(trainer)
+        if "base" in self._save.record or self._recording.starting_path is not None:
+            checkpoints.set_starting_path(trainer, self._recording.starting_path)
         model_state.set_pruned(self._module, pruned)
         self._flaws += self._recording.epoch_starts.put_back(state["epoch_starts"])
         script = Script(trainer)
@@ -210,6 +212,7 @@ class _MidEpoch(_Exact):
         loops.set_progress(trainer, state["progress"])
         if not self._is_resized:
             model_state.set_will_share_buffers(trainer.strategy.model, state["shares_buffers"])
+            self._check_weights()
         metrics.set_gathered(trainer, state["gathered"])
         self._recording.validation_logged = state["validation_logged"]
         gradients = self._save.part("rank-0")["gradients"] if state["gradients"] is None else state["gradients"]
@@ -225,6 +228,11 @@ class _MidEpoch(_Exact):
 
     def after_loop(self) -> None:
         loops.leave_restart(self._trainer)
+
+    def _check_weights(self) -> None:
+        saved = self._state.get("marks", {})
+        if name := next((name for name, mark in self._recording.marks().items() if saved.get(name, mark) != mark), ""):
+            self._flaws.append(f"{name} has other values than at the save (the script leaves it out, or converts it)")
 
     def _data_of_all_ranks(self) -> list[dict[str, Any]]:
         cpu = torch.device("cpu")

@@ -1,0 +1,110 @@
+"""A script's `on_save_checkpoint` also runs for our saves. What it does there must change neither run nor resume."""
+
+from pathlib import Path
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.callbacks import ModelCheckpoint
+from torch import nn
+from torch.utils.data import DataLoader
+
+from tests.resumes.attempts import QUIET, Clock, in_peace, interrupted
+from tests.resumes.kills import AT_EVERY_STEP, every_fourth
+from tests.unit.environs import enter
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+class Model(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.Sequential(nn.Linear(1, 8), nn.BatchNorm1d(8)).requires_grad_(False)
+        self.head = nn.Sequential(nn.Dropout(0.3), nn.Linear(8, 1))
+
+    def forward(self, samples):
+        return self.head(self.encoder(samples.float()[:, None]))
+
+    def training_step(self, samples, index):
+        return self(samples).square().mean()
+
+    def validation_step(self, samples, index):
+        self.log("score", float(abs(self.current_epoch - 1)), batch_size=1)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.head.parameters(), lr=0.01)
+
+
+def fit(*callbacks, **hooks):
+    torch.manual_seed(0)
+    model = type("Hooked", (Model,), hooks)()
+    saves = any(isinstance(each, ModelCheckpoint) for each in callbacks)
+    trainer = pl.Trainer(max_epochs=3, callbacks=list(callbacks), **{**QUIET, "enable_checkpointing": saves})
+    trainer.fit(model, DataLoader(range(12), 3, shuffle=True), DataLoader(range(3), 3))
+    return {name: each.tolist() for name, each in model.state_dict().items()}
+
+
+def best():
+    return ModelCheckpoint("saved", "best", monitor="score", save_on_train_epoch_end=False)
+
+
+def change_weights(change):
+    return lambda _, checkpoint: checkpoint.update(state_dict=dict(change(checkpoint["state_dict"].items())))
+
+
+TRIMMING = {
+    "frozen layers": change_weights(lambda items: [each for each in items if "encoder" not in each[0]]),
+    "precision": change_weights(lambda items: [(name, each.half()) for name, each in items]),
+    "names": change_weights(lambda items: [(f"net.{name}", each) for name, each in items]),
+    "optimizers": lambda _, checkpoint: checkpoint.pop("optimizer_states"),
+    "everything": lambda _, checkpoint: checkpoint.clear(),
+}
+
+
+@pytest.mark.parametrize(
+    "hook", [lambda model, _: model.eval(), lambda model, _: model(torch.arange(3))], ids=["modes", "statistics"]
+)
+def test_a_hook_that_counts_on_the_validations_mode(hook):
+    enter(AT_EVERY_STEP)
+    assert fit(best(), on_save_checkpoint=hook) == in_peace(lambda _: fit(best(), on_save_checkpoint=hook))
+
+
+@pytest.mark.parametrize("kills", [False, True], ids=["a stop", "the script's file"])
+@pytest.mark.parametrize("part", TRIMMING)
+def test_a_hook_that_trims_the_checkpoint(messages, part, kills):
+    def script(callback):
+        return fit(callback, *[every_fourth()] * kills, on_save_checkpoint=TRIMMING[part])
+
+    expected = in_peace(script)
+    assert interrupted(script, Clock([7], ["on_train_batch_start"], kills)) == (expected, 1)
+    assert [each.split()[0] for each in messages if "Resuming" in each or "not exact" in each] == ["Resuming"]
+
+
+def test_frozen_weights_stay_out():
+    interrupted(lambda clock: fit(clock, on_save_checkpoint=TRIMMING["frozen layers"]), Clock([7]))
+    checkpoint = torch.load(next(Path().rglob("model.ckpt")))
+    assert (list(checkpoint["state_dict"]), "lightning_envs" in checkpoint) == (["head.1.weight", "head.1.bias"], False)
+
+
+def test_a_loss_in_the_scripts_own_round_trip_is_said(messages):
+    hooks = {"on_save_checkpoint": TRIMMING["precision"], "on_load_checkpoint": lambda *_: None}
+    interrupted(lambda clock: fit(clock, **hooks), Clock([7]))
+    assert sum("not exact: encoder.0.weight has other values" in each for each in messages) == 1
+
+
+@pytest.mark.parametrize("heeds", [False, True])
+def test_a_hook_that_exports_the_best_model(messages, heeds):
+    def export(model, checkpoint):
+        if not (heeds and "lightning_envs" in checkpoint):
+            Path("export").write_text(str(model.global_step))
+
+    enter(AT_EVERY_STEP)
+    fit(best(), on_save_checkpoint=export)
+    assert Path("export").read_text() == ("8" if heeds else "12")
+    assert sum("they will not match the best checkpoint" in each for each in messages) == 1
+
+
+def test_one_that_adds_to_the_checkpoint_gets_no_warning(messages):
+    enter(AT_EVERY_STEP)
+    fit(best(), on_save_checkpoint=lambda _, checkpoint: checkpoint.update(note=1))
+    assert not messages
