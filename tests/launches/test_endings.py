@@ -28,6 +28,17 @@ def in_peace(cluster, ranks=2, **trainer):
     return weights(cluster.run(f"{TORCHRUN} $RUN" if ranks > 1 else "$RUN", "resumable.py", env=env).succeeded())
 
 
+def from_the_manual(word):
+    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/endings.md").read_text(), re.DOTALL)
+    return next(block for block in blocks if word in block)
+
+
+def follow_the_manual(cluster, word):
+    (cluster.folder / "job.sh").write_text(from_the_manual(word))
+    for name, source in {"train.py": "resumable.py", "reporting.py": "reporting.py"}.items():
+        shutil.copy(TESTS / "scripts" / source, cluster.folder / name)
+
+
 @pytest.mark.parametrize(
     ("kind", "send"),
     [
@@ -97,14 +108,19 @@ def test_a_two_minute_fit_under_a_limit_of_one(cluster):
 
 
 @slow
+def test_the_manuals_script_runs_again_after_a_kill(cluster):
+    follow_the_manual(cluster, "--kill-on-bad-exit")
+    env = {"STOP": "1 training 19", "HOW": "kill -KILL $OWN_PID", "EVERY": 4, "OMP_NUM_THREADS": 1}
+    result = cluster.run("REPORTS=$PWD/reports.jsonl sbatch-requeued job.sh", env=env).succeeded()
+    assert ("Resuming from" in result.output, weights(result)) == (True, in_peace(cluster)), result.output
+
+
+@slow
 @pytest.mark.parametrize("word", ["--dependency", "--array"])
 def test_the_manuals_chains_of_three_jobs(cluster, word):
-    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/endings.md").read_text(), re.DOTALL)
-    (cluster.folder / "job.sh").write_text(next(block for block in blocks if "REQUEUE=off" in block))
-    for name, source in {"train.py": "resumable.py", "reporting.py": "reporting.py"}.items():
-        shutil.copy(TESTS / "scripts" / source, cluster.folder / name)
+    follow_the_manual(cluster, "REQUEUE=off")
     line = f"""export OMP_NUM_THREADS=1 REPORTS=$PWD/reports.jsonl STOP='0 training 20' HOW='{TO_ITSELF}'
-        {next(block for block in blocks if word in block)}
+        {from_the_manual(word)}
         while [[ -n $(squeue -h) ]]; do sleep 0.2; done"""
     result = cluster.run(line).succeeded()
     assert "Not requeueing" in result.output
