@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from lightning_envs.core.log import log
+from lightning_envs.integration import save_hooks
 from lightning_envs.integration.compat import checkpoints
 from lightning_envs.resilience import difference
 from lightning_envs.resilience.checkpoints import CheckpointDirectory, Save, stamps_in
@@ -78,11 +79,14 @@ def fields(trainer: Any, base: Base) -> dict[str, Any]:
     return {"base": base.path, "base_stamps": stamps_in(base.path) if checkpoints.is_sharded(trainer) else None}
 
 
-def loading(trainer: Any, save: Save) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def loading(trainer: Any, save: Save) -> Iterator[None]:
     """Surround Lightning's load of `save.path`."""
-    if "base" not in save.record:
-        return contextlib.nullcontext()
-    return checkpoints.changing_loads(trainer, lambda base: {**base, **_filled(save, base)})
+    with contextlib.ExitStack() as stack:
+        if "base" in save.record:
+            stack.enter_context(checkpoints.changing_loads(trainer, lambda base: {**base, **_filled(save, base)}))
+        stack.enter_context(save_hooks.loading(trainer))
+        yield
 
 
 def newest_whole(trainer: Any, save: Save) -> Save | None:

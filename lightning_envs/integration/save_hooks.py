@@ -1,7 +1,8 @@
 """The script's `on_save_checkpoint` hooks, during a save of ours.
 
 They must run, since they may add what a resume needs. But they were written for the script's own checkpoints: they may
-also export the model, or trim the file down to what inference needs.
+also export the model, or trim the file down to what inference needs. The script's load may count on their changes to
+the weights, so those stay, and the weights as they were are kept beside them.
 """
 
 import contextlib
@@ -9,40 +10,42 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from lightning_envs.core.log import log
 from lightning_envs.integration.compat import callbacks, checkpoints
-from lightning_envs.resilience import model_state
+from lightning_envs.resilience import model_state, plain
 from lightning_envs.session import session
 
 # While the hooks run, the checkpoint has this key.
 _MARK = "lightning_envs"
-_SAVE, _LOAD = "on_save_checkpoint", "on_load_checkpoint"
-
-
-def is_one_way(trainer: Any) -> bool:
-    """No hook undoes what the script's do to the weights in a checkpoint."""
-    return _has_hooks(trainer) and not _has_load_hooks(trainer) and not checkpoints.is_sharded(trainer)
+_ORIGINALS = "lightning_envs: original weights"
+_HOOK = "on_save_checkpoint"
 
 
 @contextlib.contextmanager
-def contained(trainer: Any, *, follows_the_scripts: bool) -> Iterator[None]:
+def saving(trainer: Any, *, follows_the_scripts: bool) -> Iterator[None]:
     """Surround a save. The model is left as it was, and the checkpoint with all that a resume needs."""
-    if not _has_hooks(trainer):
+    module = trainer.lightning_module
+    if not any(callbacks.is_the_scripts(each, _HOOK) for each in (*trainer.callbacks, module)):
         yield
         return
     whole: dict[str, Any] = {}
 
     def before(checkpoint: dict[str, Any]) -> None:
-        whole.update(checkpoint, state_dict=copy.copy(checkpoint["state_dict"]))
+        # Hyperparameters that a hook removes may be unfit to save, and the script makes them again.
+        whole.update({key: copy.copy(each) for key, each in checkpoint.items() if "hyper_parameters" not in key})
         checkpoint[_MARK] = True
 
     def after(checkpoint: dict[str, Any]) -> None:
         checkpoint.pop(_MARK, None)
-        if checkpoint.keys() <= whole.keys() and not follows_the_scripts:
+        if not follows_the_scripts and all(key in whole or "hyper_parameters" in key for key in checkpoint):
             _warn_of_exports(trainer)
-        _put_back(trainer, whole, checkpoint)
+        weights, left = whole.pop("state_dict"), checkpoint.setdefault("state_dict", {})
+        checkpoint.update({key: each for key, each in whole.items() if _is_missing(checkpoint.get(key))})
+        if not checkpoints.is_sharded(trainer) and (originals := _originals(module, weights, left)) is not None:
+            checkpoint[_ORIGINALS] = originals
 
-    module = trainer.lightning_module
     modes = model_state.modes(module)
     buffers = {name: each.clone() for name, each in model_state.small_buffers(module).items()}
     try:
@@ -53,15 +56,37 @@ def contained(trainer: Any, *, follows_the_scripts: bool) -> Iterator[None]:
         model_state.set_buffers(module, buffers)
 
 
-def _put_back(trainer: Any, whole: dict[str, Any], checkpoint: dict[str, Any]) -> None:
-    """Hyperparameters and frozen weights stay out. They may be huge, and the script makes them again."""
-    for key, value in whole.items():
-        if key != "state_dict" and "hyper_parameters" not in key:
-            checkpoint.setdefault(key, value)
-    if is_one_way(trainer):
-        for name in model_state.untrained_names(trainer.lightning_module) - set(checkpoint.get("state_dict", ())):
-            whole["state_dict"].pop(name, None)
-        checkpoint["state_dict"] = whole["state_dict"]
+@contextlib.contextmanager
+def loading(trainer: Any) -> Iterator[None]:
+    """Surround Lightning's load of a save."""
+    module, originals = trainer.lightning_module, {}
+
+    def take_originals(checkpoint: dict[str, Any]) -> dict[str, Any]:
+        if _ORIGINALS in checkpoint:
+            originals.update(checkpoint.pop(_ORIGINALS))
+            stack.enter_context(checkpoints.leniently(module, True))
+        return checkpoint
+
+    with contextlib.ExitStack() as stack, checkpoints.changing_loads(trainer, take_originals):
+        yield
+    for name, tensor in model_state.tensors(module).items():
+        if name in originals:
+            plain.fill(tensor, originals[name])
+
+
+def _originals(module: torch.nn.Module, weights: dict[str, Any], left: Any) -> dict[str, Any] | None:
+    """None if the hooks have changed no weight, or also an entry that only the script's own load can put back."""
+    left, tensors = left if isinstance(left, dict) else {}, model_state.tensors(module)
+    changed = {name: each for name, each in weights.items() if left.get(name) is not each}
+    if not changed or not changed.keys() <= tensors.keys():
+        return None
+    # Frozen ones that were removed may be huge, and the script loads them from elsewhere.
+    present = {*left, *map(id, left.values())}
+    return {name: each for name, each in changed.items() if tensors[name].requires_grad or {name, id(each)} & present}
+
+
+def _is_missing(value: object) -> bool:
+    return value is None or (isinstance(value, dict | list) and not value)
 
 
 def _warn_of_exports(trainer: Any) -> None:
@@ -70,13 +95,5 @@ def _warn_of_exports(trainer: Any) -> None:
         log.warning(
             "%s is also called for the saves that this run resumes from. If it writes files of its own, they will not "
             "match the best checkpoint, unless it begins with `if %r in checkpoint: return`.",
-            *(_SAVE, _MARK),
+            *(_HOOK, _MARK),
         )
-
-
-def _has_hooks(trainer: Any) -> bool:
-    return any(callbacks.is_the_scripts(each, _SAVE) for each in (*trainer.callbacks, trainer.lightning_module))
-
-
-def _has_load_hooks(trainer: Any) -> bool:
-    return any(callbacks.overrides(each, _LOAD) for each in (*trainer.callbacks, trainer.lightning_module))

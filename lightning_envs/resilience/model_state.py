@@ -61,9 +61,8 @@ def small_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: each for name, each in buffers if plain.is_dense(each) and each.nbytes <= _MOST_BYTES_A_SMALL_BUFFER}
 
 
-def untrained_names(model: torch.nn.Module) -> set[str]:
-    tensors = *model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)
-    return {name for name, each in tensors if not each.requires_grad}
+def tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return dict((*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)))
 
 
 def set_buffers(model: torch.nn.Module, saved: dict[str, torch.Tensor]) -> None:
@@ -86,8 +85,11 @@ def samples(model: torch.nn.Module) -> list[torch.Tensor]:
     return [_sample(each).clone() for each in (*model.parameters(), *model.buffers()) if plain.is_dense(each)]
 
 
-def marks(*tensors: tuple[str, torch.Tensor]) -> dict[str, int]:
-    return {name: plain.checksum(_sample(each)) for name, each in tensors if plain.is_dense(each)}
+def marks(model: torch.nn.Module, *, with_buffers: bool) -> dict[str, int]:
+    """Enough to notice that other weights were loaded than were saved."""
+    caches = torch_internals.unsaved_buffers(model)
+    named = *model.named_parameters(), *(model.named_buffers() if with_buffers else ())
+    return {name: plain.checksum(_sample(each)) for name, each in named if plain.is_dense(each) and name not in caches}
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:

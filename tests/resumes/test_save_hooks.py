@@ -9,7 +9,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
 from torch.utils.data import DataLoader
 
-from tests.resumes.attempts import QUIET, Clock, in_peace, interrupted
+from tests.resumes.attempts import QUIET, Clock, in_peace, interrupted, restart
 from tests.resumes.kills import AT_EVERY_STEP, every_fourth
 from tests.unit.environs import enter
 
@@ -57,6 +57,7 @@ TRIMMING = {
     "precision": change_weights(lambda items: [(name, each.half()) for name, each in items]),
     "names": change_weights(lambda items: [(f"net.{name}", each) for name, each in items]),
     "optimizers": lambda _, checkpoint: checkpoint.pop("optimizer_states"),
+    "optimizers' states": lambda _, checkpoint: checkpoint["optimizer_states"].clear(),
     "everything": lambda _, checkpoint: checkpoint.clear(),
 }
 
@@ -83,13 +84,55 @@ def test_a_hook_that_trims_the_checkpoint(messages, part, kills):
 def test_frozen_weights_stay_out():
     interrupted(lambda clock: fit(clock, on_save_checkpoint=TRIMMING["frozen layers"]), Clock([7]))
     checkpoint = torch.load(next(Path().rglob("model.ckpt")))
-    assert (list(checkpoint["state_dict"]), "lightning_envs" in checkpoint) == (["head.1.weight", "head.1.bias"], False)
+    assert ("'encoder." in repr(checkpoint), "lightning_envs" in checkpoint) == (False, False)
 
 
-def test_a_loss_in_the_scripts_own_round_trip_is_said(messages):
-    hooks = {"on_save_checkpoint": TRIMMING["precision"], "on_load_checkpoint": lambda *_: None}
-    interrupted(lambda clock: fit(clock, **hooks), Clock([7]))
-    assert sum("not exact: encoder.0.weight has other values" in each for each in messages) == 1
+def test_the_scripts_load_gets_what_its_hook_has_made():
+    loaded = []
+
+    def save(model, checkpoint):
+        TRIMMING["names"](model, checkpoint)
+        checkpoint["state_dict"]["scale"] = 3
+
+    def load(model, weights, **options):
+        loaded.append(weights.pop("scale"))
+        return Model.load_state_dict(model, {name[len("net.") :]: each for name, each in weights.items()}, **options)
+
+    def script(callback):
+        return fit(callback, on_save_checkpoint=save, load_state_dict=load)
+
+    assert (in_peace(script), 1) == interrupted(script, Clock([7]))
+    assert set(loaded) == {3}
+
+
+@pytest.mark.parametrize(("part", "is_exact"), [("names", True), ("frozen layers", False)])
+@pytest.mark.parametrize("has_finished", [False, True])
+def test_a_frozen_layer_that_the_script_changes(messages, part, is_exact, has_finished):
+    def nudge(model, *_):
+        model.encoder[0].weight.add_(0.1)
+
+    def script(callback):
+        return fit(callback, on_save_checkpoint=TRIMMING[part], on_train_batch_end=nudge)
+
+    expected = in_peace(script)
+    if has_finished:
+        enter(AT_EVERY_STEP)
+        script(Clock().callback())
+        restart()
+    weights = script(Clock().callback()) if has_finished else interrupted(script, Clock([7]))[0]
+    said = sum("not exact: encoder.0.weight has other values" in each for each in messages)
+    assert (weights == expected, said) == (is_exact, not is_exact)
+
+
+def test_a_cache_that_the_first_batch_builds_is_no_flaw(messages):
+    def make_room(model, stage):
+        model.register_buffer("cache", torch.empty(0), persistent=False)
+
+    def build(model, *_):
+        model.cache = torch.arange(4.0)
+
+    interrupted(lambda clock: fit(clock, setup=make_room, on_train_batch_start=build), Clock([7]))
+    assert [each.split()[0] for each in messages if "Resuming" in each or "not exact" in each] == ["Resuming"]
 
 
 @pytest.mark.parametrize("heeds", [False, True])

@@ -113,10 +113,10 @@ class Recording:
         return {**state, "flaws": flaws}
 
     def marks(self) -> dict[str, int]:
-        """Enough to notice that other weights were loaded than were saved. DDP gives all ranks rank 0's buffers."""
-        module = self._trainer.lightning_module
-        buffers = module.named_buffers() if self._trainer.is_global_zero else ()
-        return {} if checkpoints.is_sharded(self._trainer) else model_state.marks(*module.named_parameters(), *buffers)
+        """DDP gives all ranks the buffers of rank 0."""
+        if checkpoints.is_sharded(trainer := self._trainer):
+            return {}
+        return model_state.marks(trainer.lightning_module, with_buffers=trainer.is_global_zero)
 
     def _moment(self, script: Script) -> dict[str, Any]:
         """The part that a validation changes."""

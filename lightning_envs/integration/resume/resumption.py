@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lightning_envs.core.log import log
-from lightning_envs.integration import bases, save_hooks
+from lightning_envs.integration import bases
 from lightning_envs.integration.compat import approximate, callbacks, checkpoints, loaders, loops, metrics
 from lightning_envs.integration.resume.data import Data
 from lightning_envs.integration.resume.epoch_starts import HOOK
@@ -78,13 +78,16 @@ class Resumption:
     def before_batch(self) -> bool:
         """Tell whether to run the batch. A fit that stopped in validation goes back there first."""
         runs_batch = self._finish is None or self._finish()
-        flaws = self._guard.by_rank_zero("the resume", self._flaws, lambda lists: sorted(set().union(*lists)))
-        if flaws and self._trainer.is_global_zero:
-            log.warning("This resume is not exact: %s.", "; ".join(flaws[:5]))
+        self._say_flaws()
         return runs_batch
 
     def after_loop(self) -> None:
         """Called in place of `before_batch` if no batch was left."""
+
+    def _say_flaws(self) -> None:
+        flaws = self._guard.by_rank_zero("the resume", self._flaws, lambda lists: sorted(set().union(*lists)))
+        if flaws and self._trainer.is_global_zero:
+            log.warning("This resume is not exact: %s.", "; ".join(flaws[:5]))
 
 
 class _Exact(Resumption):
@@ -95,13 +98,12 @@ class _Exact(Resumption):
         self._module = trainer.lightning_module
         self._flaws = list(state["flaws"])
         self._lacks_optimizers = False
-        self._lacks_frozen_weights = save_hooks.is_one_way(trainer)
         recording.starting_path = state.get("starting_path")
 
     def restore_modules(self, restore: Callable[[], None]) -> None:
         """Layers that a hook added or pruned are not there yet."""
         is_reshaped = bool(self._state["epoch_starts"]["others"] or self._state["pruned"])
-        with checkpoints.leniently(self._module, is_reshaped or self._lacks_frozen_weights):
+        with checkpoints.leniently(self._module, is_reshaped):
             super().restore_modules(restore)
 
     def restore_optimizers(self, restore: Callable[[], None]) -> None:
@@ -138,7 +140,7 @@ class _Exact(Resumption):
         if self._guard.by_rank_zero("the second load", hooks_ran or self._lacks_optimizers, any):
             model_state.set_groups(self._module, trainer.optimizers, state["groups"])
             with (
-                checkpoints.leniently(self._module, bool(pruned) or self._lacks_frozen_weights),
+                checkpoints.leniently(self._module, bool(pruned)),
                 model_state.keeping_parameters(self._module),
                 bases.loading(trainer, self._save),
             ):
@@ -162,6 +164,11 @@ class _Exact(Resumption):
         callbacks.set_model_checkpoint_states(trainer, state["model_checkpoints"])
         metrics.set_latest(trainer, state["latest"])
 
+    def _check_weights(self) -> None:
+        saved = self._state.get("marks", {})
+        if name := next((name for name, mark in self._recording.marks().items() if saved.get(name, mark) != mark), ""):
+            self._flaws.append(f"{name} has other values than at the save (the script leaves it out, or converts it)")
+
     def _restore_random_states(self) -> None:
         if self._trainer.global_rank < self._save.record["world_size"]:
             Script(self._trainer).generators().write(self._state["random"])
@@ -173,10 +180,12 @@ class _Finished(_Exact):
     def before_loop(self) -> None:
         self._restore(hooks_ran=self._repeat_hooks(in_an_epoch=False))
         self._flaws = []
+        self._check_weights()
         self._trainer.should_stop = self._state["progress"]["should_stop"]
         self._restore_random_states()
 
     def after_loop(self) -> None:
+        self._say_flaws()
         self._restore_random_states()
 
 
@@ -228,11 +237,6 @@ class _MidEpoch(_Exact):
 
     def after_loop(self) -> None:
         loops.leave_restart(self._trainer)
-
-    def _check_weights(self) -> None:
-        saved = self._state.get("marks", {})
-        if name := next((name for name, mark in self._recording.marks().items() if saved.get(name, mark) != mark), ""):
-            self._flaws.append(f"{name} has other values than at the save (the script leaves it out, or converts it)")
 
     def _data_of_all_ranks(self) -> list[dict[str, Any]]:
         cpu = torch.device("cpu")
