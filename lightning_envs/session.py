@@ -61,6 +61,7 @@ class Session:
         self.anchors: dict[str, str] = {}
         # Lightning asks for callbacks right after it has built a strategy, and passes neither it nor the Trainer.
         self.latest_arrangement: Any = None
+        self.latest_needs_no_callback = False
         # The number of fits of each kind so far, and the checkpoints of those that have ended.
         self.fits: Counter[str] = Counter()
         self.fits_before_setup: Counter[str] = Counter()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from lightning_envs.api import guarding
+from lightning_envs.core import settings
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.integration import shape
 from lightning_envs.integration.compat import launching, patching
@@ -79,7 +80,10 @@ def arrangement_of(strategy: Any) -> "Arrangement | None":
 def _choose_devices(original: Callable[[Any], None], connector: Any) -> None:
     session().latest_arrangement = None
     view = Connector(connector, original)
-    if not _is_nothing_to_do(view):
+    has_no_runtime = session().has_no_runtime()
+    session().latest_needs_no_callback = has_no_runtime and not settings.is_set(settings.SAVE_EVERY)
+    # On a laptop, the rest of the package is never imported.
+    if not has_no_runtime or _is_asked_for(view):
         from lightning_envs.integration import planning
 
         session().latest_arrangement = arrangement = planning.arrange(view)
@@ -87,11 +91,8 @@ def _choose_devices(original: Callable[[Any], None], connector: Any) -> None:
     original(connector)
 
 
-def _is_nothing_to_do(connector: Connector) -> bool:
-    """On a laptop, the rest of the package is never imported."""
-    if connector.environment is not None or session().registered.entries():
-        return False
-    return session().has_no_runtime() and not guarding.is_asked_for()
+def _is_asked_for(connector: Connector) -> bool:
+    return connector.environment is not None or bool(session().registered.entries()) or guarding.is_asked_for()
 
 
 def _finish_strategy(original: Callable[[Any], None], connector: Any) -> None:

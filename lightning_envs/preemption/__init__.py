@@ -22,17 +22,16 @@ def _callbacks(package: str, module: str) -> list[Any]:
     if hook.is_off():
         return []
     # Imported late: Lightning loads this file even if we are off.
-    from lightning_envs.api import guarding
-    from lightning_envs.core import settings
     from lightning_envs.session import session
 
     if not hook.is_installed():
         _warn_if_hook_is_missed(session().launch)
         return []
-    if threading.current_thread() is not threading.main_thread():
+    if session().latest_needs_no_callback or threading.current_thread() is not threading.main_thread():
         return []
-    if not settings.is_set(settings.SAVE_EVERY) and session().has_no_runtime():
-        return []
+    from lightning_envs.api import guarding
+    from lightning_envs.core import settings
+
     if session().scheduler().name is None and not guarding.can_resume():
         if settings.is_set(settings.SAVE_EVERY):
             session().warn_once(

@@ -21,7 +21,7 @@ def build():
 
 
 report(first=build())
-for _ in range(5 if "repeatedly" in sys.argv else 0):
+for _ in range(15 if "repeatedly" in sys.argv else 0):
     times = {"auto": [], "off": []}
     for mode in ["auto", "off", "off", "auto"] * 50:
         os.environ["LIGHTNING_ENVS"] = mode
