@@ -110,8 +110,8 @@ def test_a_two_minute_fit_under_a_limit_of_one(cluster):
 @slow
 def test_the_manuals_script_runs_again_after_a_kill(cluster):
     follow_the_manual(cluster, "--kill-on-bad-exit")
-    env = {"STOP": "1 training 19", "HOW": "kill -KILL $OWN_PID", "EVERY": 4, "OMP_NUM_THREADS": 1}
-    result = cluster.run("REPORTS=$PWD/reports.jsonl sbatch-requeued job.sh", env=env).succeeded()
+    fault = "STOP='1 training 19' HOW='kill -KILL $OWN_PID' EVERY=4"
+    result = cluster.run(f"OMP_NUM_THREADS=1 REPORTS=$PWD/reports.jsonl {fault} sbatch-requeued job.sh").succeeded()
     assert ("Resuming from" in result.output, weights(result)) == (True, in_peace(cluster)), result.output
 
 
