@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from lightning_envs.core.log import log
-from lightning_envs.integration import save_hooks
 from lightning_envs.integration.compat import checkpoints
+from lightning_envs.integration.load_hooks import Load
 from lightning_envs.resilience import difference
 from lightning_envs.resilience.checkpoints import CheckpointDirectory, Save, stamps_in
 
@@ -80,13 +80,13 @@ def fields(trainer: Any, base: Base) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def loading(trainer: Any, save: Save) -> Iterator[None]:
+def loading(trainer: Any, save: Save) -> Iterator[Load]:
     """Surround Lightning's load of `save.path`."""
     with contextlib.ExitStack() as stack:
         if "base" in save.record:
             stack.enter_context(checkpoints.changing_loads(trainer, lambda base: {**base, **_filled(save, base)}))
-        stack.enter_context(save_hooks.loading(trainer))
-        yield
+        stack.enter_context((load := Load(trainer)).running())
+        yield load
 
 
 def newest_whole(trainer: Any, save: Save) -> Save | None:

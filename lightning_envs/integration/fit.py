@@ -14,7 +14,7 @@ from lightning_envs.api import watching
 from lightning_envs.core import program, roles, settings
 from lightning_envs.core.errors import LaunchError
 from lightning_envs.core.log import log
-from lightning_envs.integration import bases
+from lightning_envs.integration import save_hooks
 from lightning_envs.integration.choosing import Choice
 from lightning_envs.integration.compat import callbacks, checkpoints, loggers, loops
 from lightning_envs.integration.following import Follower
@@ -128,8 +128,7 @@ class Fit:
             self._has_resumed = True
             watching.note_save(save.record["global_step"], save.path)
             self.resumption = resumption_of(self.trainer, self.guard, self.recording, save)
-            with bases.loading(self.trainer, save):
-                self.resumption.restore_modules(lambda: load(save.path))
+            self.resumption.restore_modules(lambda: load(save.path))
 
     def stop(self, stage: str) -> NoReturn:
         """Save, flush, requeue unless the job is being terminated, and exit."""
@@ -138,9 +137,9 @@ class Fit:
             path = self._save(stage)
         except SaveFailed as failure:
             if signal.SIGTERM not in self.guard.signals_of_all("the failed save"):
-                raise LaunchError(
-                    f"{failure}, so the job is not requeued.\nMake room there, and submit again."
-                ) from None
+                is_the_hooks = save_hooks.FAILED in str(failure)
+                fix = "The hook must work at any step. Mend it" if is_the_hooks else "Make room there"
+                raise LaunchError(f"{failure}, so the job is not requeued.\n{fix}, and submit again.") from None
             log.error("Got SIGTERM. %s.", failure)
             watching.end()
             watching.note_end("terminated")

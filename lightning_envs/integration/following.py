@@ -36,7 +36,11 @@ class Follower:
         with (
             self._saver.knowing_the_save(),
             contextlib.ExitStack() as stack,
-            checkpoints.around_writes(self._trainer, lambda path: self._protect_base(stack, path), self._note_scripts),
+            checkpoints.around_writes(
+                self._trainer,
+                lambda path: self._protect_base(stack, path),
+                lambda checkpoint, path: self._note_scripts(stack, checkpoint, path),
+            ),
         ):
             yield
         own = session().seconds_following - spent
@@ -55,8 +59,10 @@ class Follower:
             if self._saver.latest is not None:
                 stack.enter_context(bases.protecting(Save(self._saver.directory, self._saver.latest), path))
 
-    def _note_scripts(self, checkpoint: dict[str, Any], path: str) -> None:
+    def _note_scripts(self, protection: contextlib.ExitStack, checkpoint: dict[str, Any], path: str) -> None:
         """Of two at one step the first is kept, since `last.ckpt` comes second and will be overwritten."""
+        # What the script does with its new file, such as moving it away, is not to bring back the old one.
+        protection.close()
         if self.base is None or self.base.global_step != self._trainer.global_step:
             with self._spending():
                 self.base = bases.describe(self._trainer, checkpoint if self._has_time() else {}, path)

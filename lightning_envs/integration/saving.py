@@ -176,7 +176,7 @@ class Saver:
         # The script's hooks may draw, and would not have run in stock Lightning.
         with (
             self._recording.keeping_random_states(),
-            save_hooks.saving(self._trainer, follows_the_scripts=base is not None),
+            save_hooks.saving(self._trainer, warns_of_exports=base is None),
         ):
             if base is not None:
                 bases.write(self._trainer, base, self.directory, name)

@@ -1,4 +1,4 @@
-"""A checkpoint as its difference from one that is already stored: the tensors that both have are left out."""
+"""Compare checkpoints. Of one that adds to another, the tensors that both have are left out."""
 
 import copy
 import zlib
@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from lightning_envs.resilience import torch_internals
+from lightning_envs.resilience import plain, torch_internals
 
 # A tensor's place in the checkpoint, its type, its shape and the checksum of its bytes.
 Signature = tuple[object, ...]
 _MARK = "lightning_envs: in the base"
 _SMALLEST_BYTES = 1024
+_DICTS = ("dict", "OrderedDict")
 
 
 def signatures(checkpoint: Any) -> set[Signature]:
@@ -45,6 +46,48 @@ def filled(difference: Any, base: Any) -> Any:
     return _mapped(difference, fill)
 
 
+def copied(tree: Any) -> Any:
+    """New lists and dicts that hold the same tensors."""
+    return _mapped(tree, lambda _, value: value)
+
+
+def overlaid(changed: Any, original: Any) -> Any:
+    """The original, with the keys that were added to it."""
+    if changed is original:
+        return original
+    if isinstance(changed, dict) and type(original).__name__ in _DICTS:
+        result = copy.copy(original)
+        result.update({key: overlaid(each, original.get(key, each)) for key, each in changed.items()})
+        return result
+    if type(changed) is type(original) is list and len(changed) == len(original):
+        return list(map(overlaid, changed, original))
+    return original
+
+
+def is_same(one: Any, other: Any) -> bool:
+    if one is other:
+        return True
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(is_same(each, other[key]) for key, each in one.items())
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(is_same, one, other))
+    if plain.is_dense(one) and plain.is_dense(other):
+        return (one.dtype, one.shape) == (other.dtype, other.shape) and torch.equal(one, other.to(one.device))
+    return type(one) is type(other) and plain.checksum(one) == plain.checksum(other)
+
+
+def marks(tree: Any) -> dict[str, int]:
+    """A checksum of the first values of each tensor of real numbers, by its place."""
+    found = {}
+
+    def note(place: str, value: Any) -> None:
+        if plain.is_dense(value) and value.is_floating_point():
+            found[place] = plain.checksum(plain.sample(value))
+
+    _mapped(tree, note)
+    return found
+
+
 def _by_signature(checkpoint: Any) -> dict[Signature, torch.Tensor]:
     found: dict[Any, torch.Tensor] = {}
     _mapped(checkpoint, lambda place, value: found.setdefault(_signature(place, value), value))
@@ -55,7 +98,7 @@ def _by_signature(checkpoint: Any) -> dict[Signature, torch.Tensor]:
 def _mapped(tree: Any, change: Callable[[str, Any], Any], place: str = "") -> Any:
     if type(tree) is list:
         return [_mapped(each, change, f"{place}/{n}") for n, each in enumerate(tree)]
-    if type(tree).__name__ not in ("dict", "OrderedDict"):
+    if type(tree).__name__ not in _DICTS:
         return change(place, tree)
     # A state_dict keeps its layers' versions in an attribute.
     result = copy.copy(tree)

@@ -82,18 +82,14 @@ def set_gradients(model: torch.nn.Module, saved: dict[str, torch.Tensor]) -> Non
 
 def samples(model: torch.nn.Module) -> list[torch.Tensor]:
     """A few values of each tensor: enough to notice that the weights were swapped, with no wait for a GPU."""
-    return [_sample(each).clone() for each in (*model.parameters(), *model.buffers()) if plain.is_dense(each)]
+    return [plain.sample(each).clone() for each in (*model.parameters(), *model.buffers()) if plain.is_dense(each)]
 
 
 def marks(model: torch.nn.Module, *, with_buffers: bool) -> dict[str, int]:
     """Enough to notice that other weights were loaded than were saved."""
     caches = torch_internals.unsaved_buffers(model)
     named = *model.named_parameters(), *(model.named_buffers() if with_buffers else ())
-    return {name: plain.checksum(_sample(each)) for name, each in named if plain.is_dense(each) and name not in caches}
-
-
-def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().flatten()[:16]
+    return {n: plain.checksum(plain.sample(each)) for n, each in named if plain.is_dense(each) and n not in caches}
 
 
 @contextlib.contextmanager

@@ -91,6 +91,10 @@ def mark(value: Any) -> tuple[int, object]:
     return id(value), None
 
 
+def sample(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().flatten()[:16]
+
+
 def is_dense(value: object) -> bool:
     """Tell an ordinary tensor from a lazy, sharded, sparse or nested one."""
     return (

@@ -145,12 +145,13 @@ def test_a_checkpoint_that_is_overwritten_in_place(monkeypatch):
     assert train(always_the_same()) == (list(range(8, 18)), unbroken(every_fourth()))
 
 
-def test_a_failed_write_leaves_the_file_that_it_was_to_replace(monkeypatch):
-    def write_whole(_, checkpoint, path, storage_options=None):
-        torch.save(checkpoint, content := io.BytesIO())
-        Path(path).parent.mkdir(exist_ok=True)
-        Path(path).write_bytes(content.getvalue())
+def write_whole(_, checkpoint, path, storage_options=None):
+    torch.save(checkpoint, content := io.BytesIO())
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_bytes(content.getvalue())
 
+
+def test_a_failed_write_leaves_the_file_that_it_was_to_replace(monkeypatch):
     def spoil(trainer, module, checkpoint):
         checkpoint["unpicklable"] = threading.Lock() if trainer.global_step == 8 else None
 
@@ -160,6 +161,19 @@ def test_a_failed_write_leaves_the_file_that_it_was_to_replace(monkeypatch):
     with pytest.raises(TypeError, match="pickle"):
         train(same, LambdaCallback(on_save_checkpoint=spoil))
     assert torch.load("saved/model.ckpt")["global_step"] == 4
+
+
+def test_a_file_that_is_moved_away_does_not_bring_back_the_one_before(monkeypatch):
+    class Uploading(ModelCheckpoint):
+        def _save_checkpoint(self, trainer, filepath):
+            super()._save_checkpoint(trainer, filepath)
+            if trainer.global_step == 16:
+                os.remove(filepath)
+
+    monkeypatch.setattr("tempfile.gettempdir", lambda: "/dev")
+    monkeypatch.setattr(TorchCheckpointIO, "save_checkpoint", write_whole)
+    train(Uploading("saved", "model", every_n_train_steps=4, enable_version_counter=False))
+    assert not Path("saved/model.ckpt").exists()
 
 
 def test_a_checkpoint_that_is_moved_away_displaces_no_periodic_save(monkeypatch):

@@ -5,51 +5,24 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.callbacks import ModelCheckpoint
-from torch import nn
-from torch.utils.data import DataLoader
 
-from tests.resumes.attempts import QUIET, Clock, in_peace, interrupted, restart
+from lightning_envs import LaunchError
+from lightning_envs.resilience import backup
+from tests.resumes.attempts import Clock, in_peace, interrupted, restart
+from tests.resumes.hooked import Model, best, fit, flaws
 from tests.resumes.kills import AT_EVERY_STEP, every_fourth
 from tests.unit.environs import enter
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-class Model(pl.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.encoder = nn.Sequential(nn.Linear(1, 8), nn.BatchNorm1d(8)).requires_grad_(False)
-        self.head = nn.Sequential(nn.Dropout(0.3), nn.Linear(8, 1))
-
-    def forward(self, samples):
-        return self.head(self.encoder(samples.float()[:, None]))
-
-    def training_step(self, samples, index):
-        return self(samples).square().mean()
-
-    def validation_step(self, samples, index):
-        self.log("score", float(abs(self.current_epoch - 1)), batch_size=1)
-
-    def configure_optimizers(self):
-        return torch.optim.Adam(self.head.parameters(), lr=0.01)
-
-
-def fit(*callbacks, **hooks):
-    torch.manual_seed(0)
-    model = type("Hooked", (Model,), hooks)()
-    saves = any(isinstance(each, ModelCheckpoint) for each in callbacks)
-    trainer = pl.Trainer(max_epochs=3, callbacks=list(callbacks), **{**QUIET, "enable_checkpointing": saves})
-    trainer.fit(model, DataLoader(range(12), 3, shuffle=True), DataLoader(range(3), 3))
-    return {name: each.tolist() for name, each in model.state_dict().items()}
-
-
-def best():
-    return ModelCheckpoint("saved", "best", monitor="score", save_on_train_epoch_end=False)
-
-
 def change_weights(change):
     return lambda _, checkpoint: checkpoint.update(state_dict=dict(change(checkpoint["state_dict"].items())))
+
+
+def halve_moments(_, checkpoint):
+    for saved in checkpoint["optimizer_states"]:
+        saved["state"] = {n: {name: each.half() for name, each in state.items()} for n, state in saved["state"].items()}
 
 
 TRIMMING = {
@@ -58,6 +31,7 @@ TRIMMING = {
     "names": change_weights(lambda items: [(f"net.{name}", each) for name, each in items]),
     "optimizers": lambda _, checkpoint: checkpoint.pop("optimizer_states"),
     "optimizers' states": lambda _, checkpoint: checkpoint["optimizer_states"].clear(),
+    "optimizers' precision": halve_moments,
     "everything": lambda _, checkpoint: checkpoint.clear(),
 }
 
@@ -151,3 +125,69 @@ def test_one_that_adds_to_the_checkpoint_gets_no_warning(messages):
     enter(AT_EVERY_STEP)
     fit(best(), on_save_checkpoint=lambda _, checkpoint: checkpoint.update(note=1))
     assert not messages
+
+
+@pytest.mark.skipif(not hasattr(pl.callbacks, "WeightAveraging"), reason="This Lightning has no WeightAveraging.")
+@pytest.mark.parametrize("part", ["frozen layers", "precision", "everything"])
+def test_a_hook_that_trims_averaged_weights(messages, part):
+    def script(callback):
+        return fit(callback, pl.callbacks.WeightAveraging(), on_save_checkpoint=TRIMMING[part])
+
+    assert (in_peace(script), 1) == interrupted(script, Clock([7], ["on_train_batch_start"]))
+    assert not flaws(messages)
+
+
+class Shifting(torch.optim.SGD):
+    """Like a schedule-free optimizer, it has other weights for a validation or a checkpoint than for training."""
+
+    def shift(self, *, to_train):
+        for group in self.param_groups:
+            if group.get("trains", True) != to_train:
+                group["trains"] = to_train
+                for each in group["params"]:
+                    each.data.mul_(1 / 0.7 if to_train else 0.7)
+
+
+def fit_shifting(callback):
+    return fit(
+        callback,
+        best(),
+        configure_optimizers=lambda model: Shifting([{"params": model.head.parameters(), "trains": True}], lr=0.01),
+        on_train_epoch_start=lambda model: model.trainer.optimizers[0].shift(to_train=True),
+        on_validation_start=lambda model: model.trainer.optimizers[0].shift(to_train=False),
+        on_save_checkpoint=lambda model, _: model.trainer.optimizers[0].shift(to_train=False),
+    )
+
+
+@pytest.mark.parametrize("stops", [[], [7]])
+def test_a_hook_that_changes_the_models_own_weights(messages, stops):
+    expected = in_peace(fit_shifting)
+    enter(AT_EVERY_STEP)
+    assert interrupted(fit_shifting, Clock(stops, ["on_train_batch_start"])) == (expected, len(stops))
+    assert not flaws(messages)
+
+
+def test_it_is_said_if_they_are_too_many_to_put_back(messages, monkeypatch):
+    monkeypatch.setattr(backup, "_MOST_BYTES", 8)
+    enter(AT_EVERY_STEP)
+    fit_shifting(Clock().callback())
+    assert sum("they cannot be put back" in each for each in messages) == 1
+
+
+def test_a_hook_that_fails_is_named():
+    def note_score(model, checkpoint):
+        checkpoint["score"] = model.trainer.callback_metrics["score"]
+
+    with pytest.raises(LaunchError, match=r"on_save_checkpoint raised KeyError\('score'\).*\nThe hook must work"):
+        fit(Clock([2], ["on_train_batch_start"]).callback(), on_save_checkpoint=note_score)
+
+
+def test_a_hook_that_removes_what_cannot_be_pickled(messages):
+    def spoil(model):
+        model.lr_schedulers().rule = lambda: None
+
+    def script(callback):
+        return fit(callback, on_fit_start=spoil, on_save_checkpoint=lambda _, saved: saved.pop("lr_schedulers"))
+
+    assert interrupted(script, Clock([7], ["on_train_batch_start"]))[1] == 1
+    assert ["lr_schedulers cannot be pickled" in each for each in flaws(messages)] == [True]

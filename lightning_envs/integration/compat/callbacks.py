@@ -30,12 +30,12 @@ def progress_bars(trainer: Any) -> list[Any]:
 
 
 def overrides(owner: Any, *hooks: str) -> bool:
-    bases = [cls for cls in type(owner).__mro__ if cls.__name__ in ("Callback", "ModelHooks", "CheckpointHooks")]
-    for name in hooks:
-        stock = [getattr(cls, name) for cls in bases if hasattr(cls, name)]
-        if stock and getattr(hook := getattr(owner, name, None), "__func__", hook) is not stock[-1]:
-            return True
-    return False
+    bases = [cls for cls in type(owner).__mro__ if cls.__name__ in ("Callback", "ModelHooks")]
+    return any(
+        getattr(hook := getattr(owner, name, None), "__func__", hook) is not getattr(bases[-1], name, None)
+        for name in hooks
+        if bases
+    )
 
 
 def is_the_scripts(owner: Any, hook: str) -> bool:

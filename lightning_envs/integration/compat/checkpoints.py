@@ -13,6 +13,8 @@ import torch
 
 from lightning_envs.integration.compat.patching import inherits, shadowing, standing_in
 
+Show = Callable[[dict[str, Any]], None]
+
 
 def is_hpc_checkpoint(trainer: Any, path: Any) -> bool:
     return path is not None and path == trainer._checkpoint_connector._hpc_resume_path
@@ -124,25 +126,44 @@ def _dump(trainer: Any, path: str, write: Callable[..., None]) -> None:
             raise
 
 
-def around_hooks(
-    trainer: Any, before: Callable[[dict[str, Any]], None], after: Callable[[dict[str, Any]], None]
-) -> contextlib.AbstractContextManager[None]:
-    """Show each checkpoint before and after the `on_save_checkpoint` hooks, of which the callbacks' come first."""
-    connector = trainer._checkpoint_connector
-    make, calls = connector.dump_checkpoint, sys.modules[type(connector).__module__].call
-    call_callbacks = calls._call_callbacks_on_save_checkpoint
+def made(trainer: Any) -> dict[str, Any]:
+    """A checkpoint in memory, with no save and no barrier. All ranks call this."""
+    return dict(trainer._checkpoint_connector.dump_checkpoint(weights_only=False))
 
-    def showing_first(trainer: Any, checkpoint: dict[str, Any]) -> None:
-        before(checkpoint)
-        call_callbacks(trainer, checkpoint)
+
+def around_save_hooks(
+    trainer: Any, before: Show, between: Show, after: Show
+) -> contextlib.AbstractContextManager[None]:
+    """Show each checkpoint before the callbacks' `on_save_checkpoint`, then before and after the module's."""
+    connector = trainer._checkpoint_connector
+    make = connector.dump_checkpoint
 
     def showing(*args: Any, **kwargs: Any) -> dict[str, Any]:
-        with shadowing(calls, "_call_callbacks_on_save_checkpoint", showing_first):
+        with _around_callbacks(trainer, "_call_callbacks_on_save_checkpoint", before, between):
             checkpoint: dict[str, Any] = make(*args, **kwargs)
         after(checkpoint)
         return checkpoint
 
     return standing_in(connector, "dump_checkpoint", showing)
+
+
+def around_callbacks_load_hooks(trainer: Any, before: Show, after: Show) -> contextlib.AbstractContextManager[None]:
+    """The module's `on_load_checkpoint` comes before them. The callbacks' and the loops' states are read after."""
+    return _around_callbacks(trainer, "_call_callbacks_on_load_checkpoint", before, after)
+
+
+def _around_callbacks(trainer: Any, name: str, before: Show, after: Show) -> contextlib.AbstractContextManager[None]:
+    calls = sys.modules[type(trainer._checkpoint_connector).__module__].call
+    call_callbacks = getattr(calls, name)
+
+    def showing(caller: Any, checkpoint: dict[str, Any]) -> None:
+        if caller is trainer:
+            before(checkpoint)
+        call_callbacks(caller, checkpoint)
+        if caller is trainer:
+            after(checkpoint)
+
+    return shadowing(calls, name, showing)
 
 
 def around_writes(

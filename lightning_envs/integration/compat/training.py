@@ -15,6 +15,7 @@ _NAMES = (
     f"{_CHECKPOINTS}._hpc_resume_path",
     f"{_CHECKPOINTS}.dump_checkpoint",
     "trainer.connectors.checkpoint_connector:call._call_callbacks_on_save_checkpoint",
+    "trainer.connectors.checkpoint_connector:call._call_callbacks_on_load_checkpoint",
     f"{_COMBINED}._state_dicts",
     f"{_COMBINED}._load_state_dicts",
     f"{_FIT_LOOP}._should_reload_train_dl",
