@@ -17,6 +17,7 @@ from lightning_envs.integration.compat import checkpoints
 from lightning_envs.integration.load_hooks import Load
 from lightning_envs.resilience import difference
 from lightning_envs.resilience.checkpoints import CheckpointDirectory, Save, stamps_in
+from lightning_envs.resilience.guard import Guard
 
 _PART = "difference"
 
@@ -80,12 +81,12 @@ def fields(trainer: Any, base: Base) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def loading(trainer: Any, save: Save) -> Iterator[Load]:
+def loading(trainer: Any, guard: Guard, save: Save) -> Iterator[Load]:
     """Surround Lightning's load of `save.path`."""
     with contextlib.ExitStack() as stack:
         if "base" in save.record:
             stack.enter_context(checkpoints.changing_loads(trainer, lambda base: {**base, **_filled(save, base)}))
-        stack.enter_context((load := Load(trainer)).running())
+        stack.enter_context((load := Load(trainer, guard)).running())
         yield load
 
 

@@ -18,6 +18,7 @@ from lightning_envs.integration import save_hooks
 from lightning_envs.integration.choosing import Choice
 from lightning_envs.integration.compat import callbacks, checkpoints, loggers, loops
 from lightning_envs.integration.following import Follower
+from lightning_envs.integration.resume.early_hooks import EarlyHooks
 from lightning_envs.integration.resume.recording import Recording
 from lightning_envs.integration.resume.resumption import Resumption, resumption_of
 from lightning_envs.integration.saving import SaveFailed, Saver
@@ -51,6 +52,7 @@ class Fit:
         self.save_every: float | None = None
         self._saves_its_end = False
         self._load: Load | None = None
+        self._early_hooks = EarlyHooks(trainer)
         self._given_path: object = None
         self._has_checkpoint = self._has_resumed = self._has_loaded_given = False
 
@@ -128,7 +130,7 @@ class Fit:
             self._has_resumed = True
             watching.note_save(save.record["global_step"], save.path)
             self.resumption = resumption_of(self.trainer, self.guard, self.recording, save)
-            self.resumption.restore_modules(lambda: load(save.path))
+            self.resumption.restore_modules(lambda: load(save.path), self._early_hooks)
 
     def stop(self, stage: str) -> NoReturn:
         """Save, flush, requeue unless the job is being terminated, and exit."""

@@ -8,19 +8,21 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from lightning_envs.integration.compat import checkpoints
+from lightning_envs.integration.compat import callbacks, checkpoints
 from lightning_envs.integration.save_hooks import ENTRIES, MARK, WEIGHTS, training_entries
 from lightning_envs.resilience import difference, model_state, plain
+from lightning_envs.resilience.guard import Guard
 
 
 class Load:
-    def __init__(self, trainer: Any) -> None:
+    """All ranks make one."""
+
+    def __init__(self, trainer: Any, guard: Guard) -> None:
         self._trainer = trainer
+        self._guard = guard
         self._weights: dict[str, Any] = {}
         self._entries: dict[str, Any] = {}
         self.flaws: list[str] = []
-        # Enough to tell whether the callbacks and hooks have their tensors again.
-        self.marks: dict[str, dict[str, int]] = {}
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -33,7 +35,6 @@ class Load:
                 stack.enter_context(checkpoints.leniently(module, True))
             self._entries = {k: difference.copied(checkpoint[k]) for k in training_entries(trainer) if k in checkpoint}
             self._entries |= checkpoint.pop(ENTRIES, {})
-            self.marks = marks_of(checkpoint)
             checkpoint[MARK] = True
             return checkpoint
 
@@ -53,19 +54,24 @@ class Load:
             checkpoint["state_dict"] = self._entries["state_dict"]
 
     def _put_entries_back(self, checkpoint: dict[str, Any]) -> None:
-        """The originals are rank 0's. If its hooks have given it those, the others' may have given each its own."""
         checkpoint.pop(MARK, None)
         for key in training_entries(self._trainer):
-            original = self._entries.get(key)
-            if original is None and key in self._entries:
-                self.flaws.append(f"the checkpoint's {key} cannot be pickled, and on_save_checkpoint leaves that out")
-            is_changed = original is not None and not difference.is_same(checkpoint.get(key), original)
-            if self._trainer.strategy.reduce_boolean_decision(is_changed and self._trainer.is_global_zero, all=False):
-                checkpoint[key] = difference.overlaid(checkpoint.get(key), original)
+            left = checkpoint.get(key)
+            if key == "callbacks":
+                checkpoint[key] = self._callbacks_states(left or {})
+                continue
+            whole = difference.overlaid(left, self._entries.get(key, left))
+            # The originals are rank 0's. If its hooks have given it those, the others' may have given each its own.
+            is_changed = self._trainer.is_global_zero and not difference.is_same(left, whole)
+            if not self._trainer.strategy.reduce_boolean_decision(is_changed, all=False):
+                continue
+            if self._guard.by_rank_zero("the loaded state", plain.checksum(left), lambda each: len({*each}) == 1):
+                checkpoint[key] = whole
+            else:
+                self.flaws.append(f"the script's hooks change the checkpoint's {key}, and not alike on all ranks")
 
-
-def marks_of(checkpoint: dict[str, Any]) -> dict[str, dict[str, int]]:
-    """By callback, or by the key that a hook has added."""
-    lightnings = "state_dict", "loops", "callbacks", "lr_schedulers", "optimizer_states"
-    added = {key: each for key, each in checkpoint.items() if key not in lightnings and not str(key).startswith(MARK)}
-    return {key: difference.marks(each) for key, each in {**added, **(checkpoint.get("callbacks") or {})}.items()}
+    def _callbacks_states(self, left: dict[str, Any]) -> dict[str, Any]:
+        """A callback of the script's may count on what the hooks have made of its state."""
+        stock = {e.state_key for e in self._trainer.callbacks if not callbacks.is_the_scripts(e, "load_state_dict")}
+        originals = self._entries.get("callbacks") or {}
+        return {**left, **{key: each for key, each in originals.items() if key in stock or not left.get(key)}}

@@ -22,11 +22,11 @@ from lightning_envs.session import session
 # While the script's hooks save or load for us, the checkpoint has this key.
 MARK = "lightning_envs"
 WEIGHTS = "lightning_envs: original weights"
-# None stands for an entry that cannot be saved. "state_dict" is as the callbacks left it to the module's hook.
+# Of these, "state_dict" is as the callbacks left it to the module's hook.
 ENTRIES = "lightning_envs: original entries"
 _HOOK = "on_save_checkpoint"
 FAILED = f"{_HOOK} raised"
-ADVICE = f"begins with `if {MARK!r} in checkpoint: return`"
+_ADVICE = f"begins with `if {MARK!r} in checkpoint: return`"
 
 
 def training_entries(trainer: Any) -> list[str]:
@@ -42,7 +42,7 @@ def saving(trainer: Any, *, warns_of_exports: bool) -> Iterator[None]:
     if not owners:
         yield
         return
-    backup = Backup(module, trainer.optimizers, [*owners, module], with_weights=not checkpoints.is_sharded(trainer))
+    backup = Backup(module, trainer.optimizers, owners, with_weights=not checkpoints.is_sharded(trainer))
     edits = _Edits(trainer, backup, warns_of_exports=warns_of_exports)
     try:
         with checkpoints.around_save_hooks(trainer, edits.before, edits.between, edits.after):
@@ -52,11 +52,12 @@ def saving(trainer: Any, *, warns_of_exports: bool) -> Iterator[None]:
             raise RuntimeError(f"{FAILED} {error!r}") from error
         raise
     finally:
-        if not backup.put_back() and trainer.is_global_zero and session().first_time("changed weights"):
+        is_changed, is_undone = bool(backup.changes()), backup.put_back()
+        if is_changed and trainer.is_global_zero and session().first_time("changed weights"):
             log.warning(
-                "%s has changed the model's weights in a save that this run resumes from, and they cannot be put back. "
-                "Training now differs from stock Lightning's, and will not if the hook %s.",
-                *(_HOOK, ADVICE),
+                "%s has changed the model's own weights in a save that this run resumes from. They %s put back, and "
+                "training may differ from stock Lightning's unless the hook %s.",
+                *(_HOOK, "were" if is_undone else "cannot be", _ADVICE),
             )
 
 
@@ -88,7 +89,8 @@ class _Edits:
         entries = self._keep_entries(checkpoint)
         if not checkpoints.is_sharded(self._trainer):
             # What a hook has added may say that the weights are the changed ones.
-            weights = self._original_weights(checkpoint["state_dict"], {} if has_added else self._backup.changed())
+            of_the_model = {} if has_added else self._backup.weights_to_put_back()
+            weights = self._original_weights(checkpoint["state_dict"], of_the_model)
             checkpoint.update({} if weights is None else {WEIGHTS: weights})
             entries |= self._callbacks_weights(checkpoint["state_dict"])
         checkpoint.update({ENTRIES: entries} if entries else {})
@@ -102,7 +104,7 @@ class _Edits:
             if _is_missing(checkpoint.get(key)) and _can_be_saved(original):
                 checkpoint[key] = original
             elif key in training:
-                originals[key] = original if _can_be_saved(original) else None
+                originals[key] = _fit_to_save(original)
                 checkpoint.setdefault(key, type(original)())
         return originals
 
@@ -141,12 +143,21 @@ class _TrialPickler(pickle.Pickler):
 
 
 def _can_be_saved(value: object) -> bool:
-    """That it cannot may be why the hook removes it."""
     try:
         _TrialPickler(io.BytesIO()).dump(value)
-    except (pickle.PicklingError, TypeError, AttributeError):
+    except Exception:
+        # What it raises is up to the object.
         return False
     return True
+
+
+def _fit_to_save(value: Any) -> Any:
+    """Less the keys whose values cannot be pickled, such as a lambda, which may be why the hook removes them."""
+    if type(value) is list:
+        return list(map(_fit_to_save, value))
+    if not isinstance(value, dict) or _can_be_saved(value):
+        return value
+    return {key: part for key, each in value.items() if _can_be_saved(part := _fit_to_save(each))}
 
 
 def _warn_of_exports(trainer: Any) -> None:
@@ -155,5 +166,5 @@ def _warn_of_exports(trainer: Any) -> None:
         log.warning(
             "%s is also called for the saves that this run resumes from. If it writes files of its own, they will not "
             "match the best checkpoint, unless it %s.",
-            *(_HOOK, ADVICE),
+            *(_HOOK, _ADVICE),
         )

@@ -76,18 +76,6 @@ def is_same(one: Any, other: Any) -> bool:
     return type(one) is type(other) and plain.checksum(one) == plain.checksum(other)
 
 
-def marks(tree: Any) -> dict[str, int]:
-    """A checksum of the first values of each tensor of real numbers, by its place."""
-    found = {}
-
-    def note(place: str, value: Any) -> None:
-        if plain.is_dense(value) and value.is_floating_point():
-            found[place] = plain.checksum(plain.sample(value))
-
-    _mapped(tree, note)
-    return found
-
-
 def _by_signature(checkpoint: Any) -> dict[Signature, torch.Tensor]:
     found: dict[Any, torch.Tensor] = {}
     _mapped(checkpoint, lambda place, value: found.setdefault(_signature(place, value), value))

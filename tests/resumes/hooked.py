@@ -29,12 +29,12 @@ class Model(pl.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)]
 
 
-def fit(*callbacks, **hooks):
+def fit(*callbacks, ckpt_path=None, **hooks):
     torch.manual_seed(0)
     model = type("Hooked", (Model,), hooks)()
     saves = any(isinstance(each, ModelCheckpoint) for each in callbacks)
     trainer = pl.Trainer(max_epochs=3, callbacks=list(callbacks), **{**QUIET, "enable_checkpointing": saves})
-    trainer.fit(model, DataLoader(range(12), 3, shuffle=True), DataLoader(range(3), 3))
+    trainer.fit(model, DataLoader(range(12), 3, shuffle=True), DataLoader(range(3), 3), ckpt_path=ckpt_path)
     return {name: each.tolist() for name, each in model.state_dict().items()}
 
 

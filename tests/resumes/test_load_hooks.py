@@ -38,11 +38,13 @@ def test_a_hook_for_fine_tuning(messages, part, kills):
 
 
 class Average(pl.Callback):
-    loaded, starts = None, 0
+    loaded = None
 
     def on_fit_start(self, trainer, module):
-        self.starts += 1
         self.head = copy.deepcopy(module.head).requires_grad_(False)
+        self.take()
+
+    def take(self):
         if self.loaded:
             self.head.load_state_dict(self.loaded)
 
@@ -86,26 +88,56 @@ class AddedByAHook(Average):
         self.head.load_state_dict(state["head"])
 
 
+class AtTrainingsStart(ByState):
+    def on_fit_start(self, trainer, module):
+        self.head = copy.deepcopy(module.head).requires_grad_(False)
+
+    def on_train_start(self, trainer, module):
+        self.take()
+
+
+class Converting(AtOnce):
+    def on_load_checkpoint(self, trainer, module, checkpoint):
+        checkpoint["callbacks"][self.state_key] = list(checkpoint["callbacks"][self.state_key].items())
+
+    def load_state_dict(self, state):
+        self.head.load_state_dict(dict(state[:]))
+
+
+class Replacing(pl.Callback):
+    """Its `on_fit_start` reads the attribute that the load sets, and has no need of the loaded value."""
+
+    def __init__(self):
+        self.sums = {}
+
+    def on_fit_start(self, trainer, module):
+        self.sums["steps"] = 0
+
+    def on_train_batch_end(self, *_):
+        self.sums["steps"] += 1
+
+    def state_dict(self):
+        return self.sums
+
+    def load_state_dict(self, state):
+        self.sums = state
+
+
 @pytest.mark.parametrize("kills", [False, True], ids=["a stop", "the script's file"])
-@pytest.mark.parametrize(("cls", "starts"), [(ByState, 2), (ByHooks, 2), (AtOnce, 1), (AddedByAHook, 1)])
-def test_on_fit_start_runs_again_only_for_state_that_it_has_missed(messages, cls, starts, kills):
-    made = []
+@pytest.mark.parametrize("cls", [AtOnce, AddedByAHook, AtTrainingsStart, Converting, Replacing])
+def test_state_that_is_put_to_use_after_the_load(messages, cls, kills):
+    assert is_exact(lambda callback: fit(callback, cls(), *[every_fourth()] * kills), kills=kills)
+    assert not flaws(messages)
 
+
+@pytest.mark.parametrize("ckpt_path", [None, "last"])
+@pytest.mark.parametrize("cls", [ByState, ByHooks])
+def test_state_that_on_fit_start_has_missed_is_said(messages, cls, ckpt_path):
     def script(callback):
-        made.append(cls())
-        return fit(callback, made[-1], *[every_fourth()] * kills)
+        return fit(callback, cls(), pl.callbacks.ModelCheckpoint("saved", save_last=True), ckpt_path=ckpt_path)
 
-    assert is_exact(script, kills=kills)
-    assert (made[-1].starts, flaws(messages)) == (starts, [])
-
-
-def test_state_that_is_never_put_to_use_is_said(messages):
-    class Forgetful(ByState):
-        def load_state_dict(self, state):
-            pass
-
-    assert not is_exact(lambda callback: fit(callback, Forgetful()))
-    assert ["Forgetful is not as it was saved" in each for each in flaws(messages)] == [True]
+    assert not is_exact(script)
+    assert [f"{cls.__name__}.on_fit_start has looked for `loaded`" in each for each in flaws(messages)] == [True]
 
 
 def test_a_hook_that_removes_one_callbacks_state(messages):

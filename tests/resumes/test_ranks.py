@@ -16,6 +16,7 @@ EXACT = [
     pytest.param(3, ["1 training 3"], {}, {"MANUAL": 1}, id="gradients gathered by hand", marks=slow),
     pytest.param(2, ["1 training 17"], {}, {"LOADER": "stateful"}, id="stateful", marks=slow),
     pytest.param(2, ["1 training 17"], {}, {"LOADER": "subset", "WORKERS": 1}, id="a wrapped sampler", marks=slow),
+    pytest.param(2, ["1 training 7"], {}, {"RATE_AT_A_LOAD": "[0.5, 0.5]"}, id="a load hook", marks=slow),
     pytest.param(2, ["1 training 17"], {}, {"LOADER": "stream"}, id="stream", marks=slow),
     pytest.param(
         3, ["1 training 7"], {"strategy": "ddp_find_unused_parameters_true"}, {}, id="unused parameters", marks=slow
@@ -29,6 +30,12 @@ def test_the_same_weights_and_metrics(ranks, stops, trainer, variables):
     *_, last = (launch(ranks, stop=stop, **said) for stop in [*stops, None])
     assert last.results == launch(ranks, folder="stock", **said).results
     assert "not exact" not in last.log
+
+
+@slow
+def test_a_load_hook_that_gives_each_rank_another_state_is_said():
+    *_, last = (launch(2, stop=stop, trainer=CPU, RATE_AT_A_LOAD="[0.5, 0.4]") for stop in ["1 training 7", None])
+    assert last.log.count("not exact: the script's hooks change the checkpoint's optimizer_states") == 1
 
 
 def test_a_long_validation_on_one_rank_is_cut_off_while_gradients_are_pending():

@@ -1,5 +1,6 @@
 """A script's `on_save_checkpoint` also runs for our saves. What it does there must change neither run nor resume."""
 
+import multiprocessing
 from pathlib import Path
 
 import pytest
@@ -164,14 +165,39 @@ def test_a_hook_that_changes_the_models_own_weights(messages, stops):
     expected = in_peace(fit_shifting)
     enter(AT_EVERY_STEP)
     assert interrupted(fit_shifting, Clock(stops, ["on_train_batch_start"])) == (expected, len(stops))
-    assert not flaws(messages)
+    assert (flaws(messages), sum("They were put back" in each for each in messages)) == ([], 1 + len(stops))
+
+
+def test_weights_that_were_swapped_with_an_average_are_left_to_the_script(messages):
+    class Swapping(pl.Callback):
+        def on_fit_start(self, trainer, module):
+            self.other, self.is_swapped = torch.ones(1, 8), False
+
+        def swap(self, module, *, to):
+            if self.is_swapped != to:
+                weight, self.is_swapped = module.head[1].weight.data, to
+                self.other, _ = weight.clone(), weight.copy_(self.other)
+
+        def on_save_checkpoint(self, trainer, module, checkpoint):
+            self.swap(module, to=True)
+
+        def on_train_batch_start(self, trainer, module, *_):
+            self.swap(module, to=False)
+
+        def on_train_end(self, trainer, module):
+            module.head[1].bias.data += self.other.sum()
+
+    expected = in_peace(lambda _: fit(Swapping()))["head.1.bias"]
+    enter(AT_EVERY_STEP)
+    assert fit(Swapping())["head.1.bias"] == expected
+    assert sum("They cannot be put back" in each for each in messages) == 1
 
 
 def test_it_is_said_if_they_are_too_many_to_put_back(messages, monkeypatch):
     monkeypatch.setattr(backup, "_MOST_BYTES", 8)
     enter(AT_EVERY_STEP)
     fit_shifting(Clock().callback())
-    assert sum("they cannot be put back" in each for each in messages) == 1
+    assert sum("They cannot be put back" in each for each in messages) == 1
 
 
 def test_a_hook_that_fails_is_named():
@@ -182,12 +208,18 @@ def test_a_hook_that_fails_is_named():
         fit(Clock([2], ["on_train_batch_start"]).callback(), on_save_checkpoint=note_score)
 
 
-def test_a_hook_that_removes_what_cannot_be_pickled(messages):
+@pytest.mark.parametrize("unfit", [lambda: lambda: None, multiprocessing.Lock], ids=["a lambda", "a lock"])
+@pytest.mark.parametrize(
+    "remove",
+    [lambda _, saved: saved.pop("lr_schedulers"), lambda _, saved: saved["lr_schedulers"][0].pop("rule")],
+    ids=["the entry", "the value"],
+)
+def test_a_hook_that_removes_what_cannot_be_pickled(messages, unfit, remove):
     def spoil(model):
-        model.lr_schedulers().rule = lambda: None
+        model.lr_schedulers().rule = unfit()
 
     def script(callback):
-        return fit(callback, on_fit_start=spoil, on_save_checkpoint=lambda _, saved: saved.pop("lr_schedulers"))
+        return fit(callback, on_fit_start=spoil, on_save_checkpoint=remove)
 
-    assert interrupted(script, Clock([7], ["on_train_batch_start"]))[1] == 1
-    assert ["lr_schedulers cannot be pickled" in each for each in flaws(messages)] == [True]
+    assert (in_peace(script), 1) == interrupted(script, Clock([7], ["on_train_batch_start"]))
+    assert not flaws(messages)

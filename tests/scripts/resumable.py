@@ -118,6 +118,10 @@ class Model(pl.LightningModule):
         if "GATHER" in os.environ:
             self.all_gather(torch.ones(1))
 
+    def on_load_checkpoint(self, checkpoint):
+        if rate := os.environ.get("RATE_AT_A_LOAD"):
+            checkpoint["optimizer_states"][0]["param_groups"][0]["lr"] = json.loads(rate)[self.global_rank]
+
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=0.02)
 

@@ -126,11 +126,6 @@ def _dump(trainer: Any, path: str, write: Callable[..., None]) -> None:
             raise
 
 
-def made(trainer: Any) -> dict[str, Any]:
-    """A checkpoint in memory, with no save and no barrier. All ranks call this."""
-    return dict(trainer._checkpoint_connector.dump_checkpoint(weights_only=False))
-
-
 def around_save_hooks(
     trainer: Any, before: Show, between: Show, after: Show
 ) -> contextlib.AbstractContextManager[None]:

@@ -11,8 +11,8 @@ from lightning_envs.core.log import log
 from lightning_envs.integration import bases
 from lightning_envs.integration.compat import approximate, callbacks, checkpoints, loaders, loops, metrics
 from lightning_envs.integration.resume.data import Data
+from lightning_envs.integration.resume.early_hooks import EarlyHooks
 from lightning_envs.integration.resume.epoch_starts import HOOK
-from lightning_envs.integration.resume.fit_starts import FitStarts
 from lightning_envs.integration.resume.recording import Recording
 from lightning_envs.integration.resume.script import Script
 from lightning_envs.resilience import model_state, torch_internals
@@ -41,17 +41,18 @@ class Resumption:
         self._save = save
         self._flaws: list[str] = []
         self._finish: Callable[[], bool] | None = None
-        self._loaded: dict[str, dict[str, int]] = {}
+        self._flaws_of_the_load: list[str] = []
 
-    def restore_modules(self, restore: Callable[[], None]) -> None:
+    def restore_modules(self, restore: Callable[[], None], early_hooks: EarlyHooks) -> None:
         has_optimizers = bool(self._trainer.optimizers)
         with (
             model_state.keeping_parameters(self._trainer.lightning_module) if has_optimizers else nullcontext(),
-            bases.loading(self._trainer, self._save) as load,
+            bases.loading(self._trainer, self._guard, self._save) as load,
+            early_hooks.watching_the_load(self._flaws_of_the_load),
         ):
             restore()
-        self._flaws += load.flaws
-        self._loaded = load.marks
+        self._flaws_of_the_load += load.flaws
+        self._flaws += self._flaws_of_the_load
 
     def restore_optimizers(self, restore: Callable[[], None]) -> None:
         restore()
@@ -107,11 +108,11 @@ class _Exact(Resumption):
         self._lacks_optimizers = False
         recording.starting_path = state.get("starting_path")
 
-    def restore_modules(self, restore: Callable[[], None]) -> None:
+    def restore_modules(self, restore: Callable[[], None], early_hooks: EarlyHooks) -> None:
         """Layers that a hook added or pruned are not there yet."""
         is_reshaped = bool(self._state["epoch_starts"]["others"] or self._state["pruned"])
         with checkpoints.leniently(self._module, is_reshaped):
-            super().restore_modules(restore)
+            super().restore_modules(restore, early_hooks)
 
     def restore_optimizers(self, restore: Callable[[], None]) -> None:
         """Groups that a hook added are not there yet, and the hook may be about to add them again."""
@@ -135,14 +136,6 @@ class _Exact(Resumption):
         self._flaws += starts.repeat(state, set(map(tuple, calls)))
         return bool(calls)
 
-    def _repeat_fit_starts(self) -> None:
-        starts = FitStarts(self._trainer, self._guard)
-        with self._recording.keeping_random_states():
-            if unused := starts.unused(self._loaded):
-                starts.repeat(unused)
-                self._restore(hooks_ran=True)
-                self._flaws += [f"the script's {key} is not as it was saved" for key in starts.unused(self._loaded)]
-
     def _restore(self, *, hooks_ran: bool) -> None:
         """Undo what hooks did a second time, and put back what the checkpoint lacks."""
         trainer, state = self._trainer, self._state
@@ -157,7 +150,7 @@ class _Exact(Resumption):
             with (
                 checkpoints.leniently(self._module, bool(pruned)),
                 model_state.keeping_parameters(self._module),
-                bases.loading(trainer, self._save),
+                bases.loading(trainer, self._guard, self._save),
             ):
                 checkpoints.restore_again(trainer, self._save.path)
         if "base" in self._save.record or self._recording.starting_path is not None:
@@ -194,8 +187,7 @@ class _Finished(_Exact):
 
     def before_loop(self) -> None:
         self._restore(hooks_ran=self._repeat_hooks(in_an_epoch=False))
-        self._flaws = []
-        self._repeat_fit_starts()
+        self._flaws = list(self._flaws_of_the_load)
         self._check_weights()
         self._trainer.should_stop = self._state["progress"]["should_stop"]
         self._restore_random_states()
@@ -234,7 +226,6 @@ class _MidEpoch(_Exact):
         trainer, state = self._trainer, self._state
         loaders.set_sampler_epoch(trainer)
         self._restore(hooks_ran=self._repeat_hooks(in_an_epoch=True))
-        self._repeat_fit_starts()
         loops.set_progress(trainer, state["progress"])
         if not self._is_resized:
             model_state.set_will_share_buffers(trainer.strategy.model, state["shares_buffers"])
