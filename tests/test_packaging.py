@@ -54,7 +54,7 @@ def test_install_run_and_uninstall(tmp_path, sources, installer, source):
 
     def call(action, *arguments):
         if installer == "uv":
-            return run(BIN / "uv", "pip", action, "--native-tls", "--python", python, *arguments)
+            return run(BIN / "uv", "pip", action, "--system-certs", "--python", python, *arguments)
         return run(python, "-m", "pip", action, *["--yes"] * (action == "uninstall"), *arguments)
 
     def files():
