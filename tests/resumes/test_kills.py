@@ -12,6 +12,7 @@ from pathlib import Path
 import fsspec
 import pytest
 import torch
+from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.plugins import AsyncCheckpointIO, TorchCheckpointIO
@@ -164,15 +165,17 @@ def test_a_failed_write_leaves_the_file_that_it_was_to_replace(monkeypatch):
 
 
 def test_a_file_that_is_moved_away_does_not_bring_back_the_one_before(monkeypatch):
-    class Uploading(ModelCheckpoint):
-        def _save_checkpoint(self, trainer, filepath):
-            super()._save_checkpoint(trainer, filepath)
-            if trainer.global_step == 16:
-                os.remove(filepath)
+    save = Trainer.save_checkpoint
+
+    def save_and_upload(trainer, path, *args, **kwargs):
+        save(trainer, path, *args, **kwargs)
+        if trainer.global_step == 16 and Path(path).parent.name == "saved":
+            os.remove(path)
 
     monkeypatch.setattr("tempfile.gettempdir", lambda: "/dev")
     monkeypatch.setattr(TorchCheckpointIO, "save_checkpoint", write_whole)
-    train(Uploading("saved", "model", every_n_train_steps=4, enable_version_counter=False))
+    monkeypatch.setattr(Trainer, "save_checkpoint", save_and_upload)
+    train(ModelCheckpoint("saved", "model", every_n_train_steps=4, enable_version_counter=False))
     assert not Path("saved/model.ckpt").exists()
 
 
