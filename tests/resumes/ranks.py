@@ -24,8 +24,8 @@ class Attempt:
         return [sample for r in self.reports if r.get("epoch") == epoch for sample in r["samples"]]
 
 
-def launch(ranks, *, folder="ours", stop=None, trainer=(), **variables):
-    """With `folder="stock"`, under stock Lightning."""
+def launch(ranks, *, folder="ours", stop=None, trainer=(), run=None, **variables):
+    """With `folder="stock"`, under stock Lightning. `run` starts the ranks in place of one torchrun."""
     Path(folder).mkdir(exist_ok=True)
     (reports := Path(folder, "reports").absolute()).unlink(missing_ok=True)
     trainer = {"devices": ranks, "strategy": "ddp" if ranks > 1 else "auto", **dict(trainer)}
@@ -40,8 +40,9 @@ def launch(ranks, *, folder="ours", stop=None, trainer=(), **variables):
     environ |= {"OMP_NUM_THREADS": "1", **({"STOP": stop} if stop else {})}
     environ |= {"LIGHTNING_ENVS": "off"} if folder == "stock" else {}
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] * (ranks > 1)
-    command = [sys.executable, *torchrun, TESTS / "scripts/resumable.py"]
-    done = subprocess.run(command, cwd=folder, env=environ, capture_output=True, text=True, timeout=240)
+    script = TESTS / "scripts/resumable.py"
+    options = {"cwd": folder, "env": environ, "capture_output": True, "text": True, "timeout": 240}
+    done = run([script], folder, environ) if run else subprocess.run([sys.executable, *torchrun, script], **options)
     if "HOW" in variables:
         assert done.returncode != 0, done.stderr
     else:

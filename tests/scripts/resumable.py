@@ -7,7 +7,7 @@ LONG       "rank 0" or "all": whose validation is long. It is late and slow on t
 EMPTY      "RANK:LOADER ...": of three streams for validation, these have no batch
 GATHER     a collective ends each validation, and the model has no buffers
 MANUAL     gradients are gathered by hand
-SHARDED    fsdp2 or deepspeed
+SHARDED    fsdp2, deepspeed (on the CPU), or the name of one of Lightning's strategies
 CKPT_PATH  is passed to fit
 HOW        a shell line that STOP runs in place of the signal, in the first attempt only
 PAUSE      seconds that each step takes
@@ -149,6 +149,8 @@ class Model(pl.LightningModule):
 def sharded_strategy(kind):
     if kind == "fsdp2":
         return pl.strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    if kind != "deepspeed":
+        return kind
 
     import deepspeed
 

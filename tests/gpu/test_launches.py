@@ -1,4 +1,4 @@
-"""Real NCCL, on one host. These need no cluster; they use two GPUs if there are two."""
+"""Real NCCL. These need no cluster; they use two GPUs if there are two."""
 
 import json
 import os
@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from tests.cluster.harness import ROOT, TESTS
+from tests.gpu.hosts import NEEDS_A_GPU, on_two_hosts
 from tests.launches.cases import WEIGHT
-from tests.resumes.ranks import launch
 from tests.unit.environs import batch, srun
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
+pytestmark = NEEDS_A_GPU
 GPUS = min(torch.cuda.device_count(), 2)
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 TRAIN = TESTS / "scripts/train.py"
@@ -49,6 +49,18 @@ def test_a_trainer_trains_over_nccl(start):
     )
     assert "distributed_backend=nccl" in log
     assert [report["weight"] for report in reports()] == pytest.approx([WEIGHT] * GPUS)
+
+
+def test_a_bare_trainer_is_one_job_on_two_hosts():
+    done = on_two_hosts([TRAIN], ".", {**os.environ, "REPORTS": "reports"})
+    assert (done.returncode, "distributed_backend=nccl" in done.stderr) == (0, True), done.stderr
+    assert [report["weight"] for report in reports()] == pytest.approx([WEIGHT] * 2)
+
+
+def test_doctor_on_two_hosts():
+    done = on_two_hosts(["-m", "lightning_envs", "doctor", "--json"], ".", {**os.environ, "NCCL_DEBUG": "INFO"})
+    report = json.loads(done.stdout)
+    assert (report["backend"], len(report["ranks"]), "NCCL INFO" in done.stderr) == ("nccl", 2, True)
 
 
 def test_plain_pytorch(start):
@@ -96,25 +108,6 @@ def test_building_a_trainer_does_not_start_cuda(start):
         "2",
         "False",
     ]
-
-
-@pytest.mark.parametrize(
-    ("stop", "said"),
-    [
-        ("0 training 40", {"WORKERS": 2}),
-        ("0 training 7", {"MANUAL": 1}),
-        ("0 validation 3", {"LONG": "rank 0", "trainer": {"val_check_interval": 3, "accumulate_grad_batches": 2}}),
-        ("0 training 9", {"trainer": {"precision": "16-mixed", "strategy": "ddp"}}),
-    ],
-    ids=["pinned memory", "gradients gathered by hand", "in a validation", "mixed precision"],
-)
-def test_an_exact_resume_with_dropout(stop, said):
-    said = {**said, "trainer": {"accelerator": "cuda", "limit_train_batches": 25, **said.get("trainer", {})}}
-    if "LONG" in said:
-        said["trainer"] |= {"limit_train_batches": 4, "max_epochs": 1}
-    launch(1, stop=stop, **said)
-    resumed = launch(1, **said)
-    assert (resumed.results, "not exact" in resumed.log) == (launch(1, folder="stock", **said).results, False)
 
 
 def test_resumes_after_sigterm(start):
