@@ -25,5 +25,3 @@ trainer = trainer or build()
 trainer.strategy.setup_environment()
 report(ready=ready, joined=time.monotonic())
 assert trainer.strategy.reduce(torch.ones(1), reduce_op="sum") == 2
-# A Gloo thread that frees its last tensor while Python exits aborts the process, with or without this package.
-time.sleep(0.2)

@@ -34,5 +34,3 @@ trainer = pl.Trainer(max_steps=LATE + 10, num_nodes=2, devices=1, strategy="ddp"
 trainer.fit(Model(), DataLoader(RandomDataset(32, 500), shuffle=True))
 if trainer.is_global_zero:
     report(rate=(seen[LATE][0] - seen[EARLY][0]) / (seen[LATE][1] - seen[EARLY][1]))
-# A Gloo thread that frees its last tensor while Python exits aborts the process, with or without this package.
-time.sleep(0.2)

@@ -184,5 +184,3 @@ if __name__ == "__main__":
     values = [getattr(each, "to_local", each.clone)().tolist() for each in model.state_dict().values()]
     metrics = {name: float(value) for name, value in trainer.callback_metrics.items()}
     report(rank=trainer.global_rank, weights=hashlib.sha256(repr(values).encode()).hexdigest(), metrics=metrics)
-    # A Gloo thread that frees its last tensor while Python exits aborts the process, with or without this package.
-    time.sleep(0.2)
