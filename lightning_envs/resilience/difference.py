@@ -1,13 +1,12 @@
 """Compare checkpoints. Of one that adds to another, the tensors that both have are left out."""
 
 import copy
-import zlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from lightning_envs.resilience import plain, torch_internals
+from lightning_envs.resilience import plain
 
 # A tensor's place in the checkpoint, its type, its shape and the checksum of its bytes.
 Signature = tuple[object, ...]
@@ -101,4 +100,4 @@ def _signature(place: str, value: Any) -> Signature | None:
     is_special = value.is_quantized or value.is_meta or value.is_nested or value.is_conj() or value.is_neg()
     if is_special or value.nbytes < _SMALLEST_BYTES:
         return None
-    return place, str(value.dtype), tuple(value.shape), zlib.crc32(torch_internals.tensor_bytes(value))
+    return place, str(value.dtype), tuple(value.shape), plain.checksum(value)

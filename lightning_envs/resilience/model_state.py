@@ -71,6 +71,13 @@ def set_buffers(model: torch.nn.Module, saved: dict[str, torch.Tensor]) -> None:
             plain.fill(buffer, saved[name])
 
 
+def has_cudnn_dropout(model: torch.nn.Module) -> bool:
+    """cuDNN keeps a random state of its own for the dropout between an RNN's layers, which torch does not show."""
+    layers = (each for each in model.modules() if isinstance(each, torch.nn.RNNBase))
+    dropping = (each for each in layers if each.dropout and each.num_layers > 1)
+    return any(torch.backends.cudnn.is_acceptable(weight) for each in dropping for weight in each.parameters())
+
+
 def gradients(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
 

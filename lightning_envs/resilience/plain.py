@@ -55,7 +55,9 @@ def fill(target: Any, value: Any) -> bool:
 def checksum(value: Any, start: int = 0) -> int:
     """A CRC of the plain parts of a value, which is the same in every process."""
     if is_dense(value):
-        return zlib.crc32(torch_internals.tensor_bytes(value), start)
+        for chunk in torch_internals.tensor_chunks(value):
+            start = zlib.crc32(chunk, start)
+        return start
     if _is_array(value):
         return zlib.crc32(value.tobytes(), start)
     if type(value) in SCALARS:

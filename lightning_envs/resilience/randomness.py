@@ -27,6 +27,7 @@ class Generators:
 
     def __init__(self, roots: Roots, slots: Iterable[attributes.Slot], device: torch.device | None = None) -> None:
         self._roots = roots
+        self._device = device
         self._found: dict[Path, Any] = {_TORCH: torch.default_generator, _PYTHON: random}
         # By module: the last mark of its generator, and the state that went with it.
         self._known: dict[str, tuple[Hashable, tuple[str, bytes]]] = {}
@@ -63,10 +64,11 @@ class Generators:
     def write(self, states: Mapping[Path, tuple[str, bytes]]) -> None:
         for path, (kind, state) in states.items():
             generator = importlib.import_module("numpy.random") if path == _NUMPY else self._found.get(path)
-            if generator is None and len(path) > 1 and (generator := _make(kind)) is not None:
+            if generator is None and len(path) > 1 and (generator := _make(kind, self._device)) is not None:
                 # The script makes it when it first needs it.
                 attributes.put(self._roots, path, generator)
-            if generator is not None and _read(generator)[0] == kind:
+            # Setting a GPU's state, even to what it is, makes cuDNN draw a new seed for the dropout of its RNNs.
+            if generator is not None and (now := _read(generator))[0] == kind and now[1] != state:
                 _write(generator, kind, state)
 
     def _read_twister(self, module: Any) -> tuple[str, bytes]:
@@ -103,7 +105,7 @@ def _is_generator(value: Any, device: torch.device | None) -> bool:
 
 def _read(generator: Any) -> tuple[str, bytes]:
     if isinstance(generator, torch.Generator | _OfDevice):
-        return f"torch {generator.device.type}", torch_internals.tensor_bytes(generator.get_state())
+        return f"torch {generator.device.type}", b"".join(torch_internals.tensor_chunks(generator.get_state()))
     if generator is random or isinstance(generator, random.Random):
         return "python", pickle.dumps(generator.getstate())
     if hasattr(generator, "bit_generator") and hasattr(generator.bit_generator, "state"):
@@ -129,9 +131,11 @@ def _write(generator: Any, kind: str, state: bytes) -> None:
         generator.bit_generator.state = pickle.loads(state)
 
 
-def _make(kind: str) -> Any:
+def _make(kind: str, device: torch.device | None) -> Any:
+    if kind == "torch cpu":
+        return torch.Generator()
     if kind.startswith("torch"):
-        return torch.Generator() if kind == "torch cpu" else None
+        return torch.Generator(device) if device is not None and kind == f"torch {device.type}" else None
     if kind == "python":
         return random.Random()
     numpy_random = importlib.import_module("numpy.random")

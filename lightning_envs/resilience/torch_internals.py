@@ -18,6 +18,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.utils.data import DataLoader, _utils, dataloader, get_worker_info
 
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+_CHUNK_BYTES = 2**20
 _ITERATOR_NAMES = {
     *("_base_seed", "_collate_fn", "_index_sampler", "_sampler_iter", "_num_yielded", "_next_index", "_reset"),
     *("_get_data", "_try_put_index", "_prefetch_factor", "_tasks_outstanding", "_worker_queue_idx_cycle"),
@@ -267,6 +268,12 @@ def bucket_order(model: Any) -> list[str] | None:
     return reduced_parameters(model)
 
 
+def has_comm_hook_state(model: Any) -> bool:
+    """A hook that keeps nothing is given None, or the process group."""
+    hooks = getattr(model, "_comm_hooks", ()) if isinstance(model, DistributedDataParallel) else ()
+    return any(not isinstance(state, torch.distributed.ProcessGroup | None) for _, state in hooks)
+
+
 def arrange_buckets(model: Any, order: list[str]) -> None:
     """DDP takes the order in which gradients first arrive, so send it zeros in that order. All ranks call this."""
     parameters = dict(model.module.named_parameters())
@@ -311,10 +318,12 @@ def version(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
-def tensor_bytes(tensor: torch.Tensor) -> bytes:
-    """torch's own way needs numpy."""
+def tensor_chunks(tensor: torch.Tensor) -> Iterator[bytes]:
+    """Its bytes. torch's own way needs numpy, and ctypes takes less than 2 GiB at a time."""
     dense = tensor if tensor.is_cpu and tensor.is_contiguous() else tensor.detach().cpu().contiguous()
-    return ctypes.string_at(dense.data_ptr(), dense.numel() * dense.element_size())
+    size = dense.numel() * dense.element_size()
+    for offset in range(0, size, _CHUNK_BYTES):
+        yield ctypes.string_at(dense.data_ptr() + offset, min(size - offset, _CHUNK_BYTES))
 
 
 def save_records(state: object, write: Callable[[str, Any, int], None]) -> None:

@@ -38,6 +38,13 @@ def test_a_load_hook_that_gives_each_rank_another_state_is_said():
     assert last.log.count("not exact: the script's hooks change the checkpoint's optimizer_states") == 1
 
 
+@slow
+@pytest.mark.parametrize(("hook", "is_said"), [("POWER_SGD", True), ("FP16_COMPRESS", False)])
+def test_a_communication_hook_with_a_state_is_said(hook, is_said):
+    *_, last = (launch(2, stop=stop, trainer=CPU, COMM_HOOK=hook) for stop in ["1 training 7", None])
+    assert last.log.count("not exact: the state of DDP's communication hook") == is_said
+
+
 def test_a_long_validation_on_one_rank_is_cut_off_while_gradients_are_pending():
     trainer = {**CPU, "use_distributed_sampler": False, "limit_train_batches": 4, "max_epochs": 1}
     said = {"trainer": {**trainer, "val_check_interval": 3, "accumulate_grad_batches": 2}, "LONG": "rank 0"}

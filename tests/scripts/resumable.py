@@ -9,6 +9,7 @@ GATHER     a collective ends each validation, and the model has no buffers
 MANUAL     gradients are gathered by hand
 SHARDED    fsdp2, deepspeed (on the CPU), or the name of one of Lightning's strategies
 CKPT_PATH  is passed to fit
+COMM_HOOK  the name of a DDPCommHookType, which is registered with DDP
 HOW        a shell line that STOP runs in place of the signal, in the first attempt only
 PAUSE      seconds that each step takes
 EVERY      a ModelCheckpoint saves at every so many steps
@@ -77,6 +78,13 @@ class Model(pl.LightningModule):
             from torch.distributed._composable.fsdp import fully_shard
 
             fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+    def on_fit_start(self):
+        if kind := os.environ.get("COMM_HOOK"):
+            from torch.distributed.algorithms.ddp_comm_hooks import DDPCommHookType, register_ddp_comm_hook
+
+            # Lightning registers one only on CUDA.
+            register_ddp_comm_hook(DDPCommHookType[kind], self.trainer.strategy.model)
 
     def reach(self, hook):
         if hook == HOOK and self.global_rank == int(STOPPING_RANK) and not self.trainer.sanity_checking:

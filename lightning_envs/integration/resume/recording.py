@@ -15,6 +15,8 @@ from lightning_envs.resilience.randomness import Generators, States
 
 _UNCHECKED = "the save is from before an epoch's first batch, so a sampler's own state could not be checked"
 _LOST_GRADIENTS = "a validation was cut short between two accumulated batches, and sharded gradients cannot be saved"
+_CUDNN_DROPOUT = "the random state of cuDNN's dropout between an RNN's layers cannot be saved"
+_COMM_HOOK = "the state of DDP's communication hook is not saved"
 
 
 class Recording:
@@ -110,6 +112,8 @@ class Recording:
             state["data"] = self.data and {**data, **self.data.state()}
             flaws += [_UNCHECKED] * (not self.would_notice_another_order)
             flaws += [_LOST_GRADIENTS] * self.would_lose_gradients
+            flaws += [_CUDNN_DROPOUT] * model_state.has_cudnn_dropout(module)
+            flaws += [_COMM_HOOK] * torch_internals.has_comm_hook_state(trainer.strategy.model)
         return {**state, "flaws": flaws}
 
     def marks(self) -> dict[str, int]:
