@@ -5,19 +5,29 @@ import re
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
+from itertools import islice
 from numbers import Integral, Real
 from typing import Any
 
 from lightning_envs.core import files, program
 
+TEXTS = "text hyperparameter"
 _DEEPEST = 8
+# A vocabulary may be among the hyperparameters.
+_MOST_TEXTS = 1000
 _SUBSETS = ("Subset", "SubsetRandomSampler")
 _STAMP = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}|\btmp\w{8}\b|[0-9]([-_:.T ]?[0-9]){5,}")
 
 
 def numbers(module: object) -> dict[str, float]:
     """The numeric hyperparameters, by their dotted names. Text is left out: it holds paths and timestamps."""
-    return dict(_flatten("", getattr(module, "hparams", None), 0))
+    return dict(_numbers("", getattr(module, "hparams", None)))
+
+
+def texts(module: object) -> dict[str, str]:
+    """Digests of the hyperparameters that are text, less their timestamps. One may be long, or a secret."""
+    found = ((name, each) for name, each in _leaves("", getattr(module, "hparams", None), 0) if isinstance(each, str))
+    return {name: files.digest(without_stamps(each), length=8) for name, each in islice(found, _MOST_TEXTS)}
 
 
 def parameters(module: Any) -> dict[str, list[int] | None]:
@@ -39,7 +49,7 @@ def optimizers(built: Iterable[Any]) -> dict[str, object]:
             settings["lr"] = settings.pop("initial_lr", settings.get("lr"))
             for name, value in settings.items():
                 is_scalar_tensor = getattr(value, "ndim", None) == 0
-                found.update(_flatten(f"{n}.{m}.{name}", float(value) if is_scalar_tensor else value, 0))
+                found.update(_numbers(f"{n}.{m}.{name}", float(value) if is_scalar_tensor else value))
     return found
 
 
@@ -69,7 +79,9 @@ def differences(then: Mapping[str, Any], now: Mapping[str, Any], *parts: str) ->
         old, new = then[part], now[part]
         if isinstance(new, dict):
             names = [name for name in {**old, **new} if json.dumps(old.get(name)) != json.dumps(new.get(name))]
-            found += [f"{part} {name} is {new.get(name)}, and was {old.get(name)}" for name in names[:3]]
+            for name in names[:3]:
+                change = "has changed" if part == TEXTS else f"is {new.get(name)}, and was {old.get(name)}"
+                found.append(f"{part} {name} {change}")
         elif part == "arguments":
             added = [word for word in program.command_line() if program.discreet(word) not in old]
             gone = [word for word in old if word not in new]
@@ -79,12 +91,18 @@ def differences(then: Mapping[str, Any], now: Mapping[str, Any], *parts: str) ->
     return found
 
 
-def _flatten(name: str, value: object, depth: int) -> Iterator[tuple[str, float]]:
-    if isinstance(value, Real):
-        yield name, int(value) if isinstance(value, Integral) else float(value)
+def _numbers(name: str, value: object) -> Iterator[tuple[str, float]]:
+    for place, each in _leaves(name, value, 0):
+        if isinstance(each, Real):
+            yield place, int(each) if isinstance(each, Integral) else float(each)
+
+
+def _leaves(name: str, value: object, depth: int) -> Iterator[tuple[str, object]]:
+    if isinstance(value, Real | str):
+        yield name, value
     elif depth < _DEEPEST:
         for key, item in _children(value):
-            yield from _flatten(f"{name}.{key}" if name else str(key), item, depth + 1)
+            yield from _leaves(f"{name}.{key}" if name else str(key), item, depth + 1)
 
 
 def _children(value: object) -> Iterator[tuple[object, object]]:

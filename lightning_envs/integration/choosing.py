@@ -118,6 +118,7 @@ class Choice:
         model = self._trainer.lightning_module
         of_model, of_data = fingerprint.numbers(model), fingerprint.numbers(self._trainer.datamodule)
         self.description |= {"hyperparameter": of_model, "data module's hyperparameter": of_data}
+        self.description[fingerprint.TEXTS] = fingerprint.texts(self._trainer.datamodule) | fingerprint.texts(model)
         kind = files.digest(self.description["model class"], of_model, of_data, length=8)
         fits[kind] += 1
         return f"{re.sub(r'[^A-Za-z0-9_]', '', type(model).__name__)[:60]}-{kind}-{fits[kind]}"

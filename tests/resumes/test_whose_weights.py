@@ -111,6 +111,21 @@ def test_a_new_job_with_other_arguments_resumes_and_says_what_differs(start, mes
     assert not any(b"s3cret" in path.read_bytes() for path in Path().rglob("*.json"))
 
 
+@pytest.mark.parametrize(
+    ("then", "now", "is_said"), [("ReLU", "Tanh", True), ("ReLU", "ReLU", False), ("at/170001", "at/170002", False)]
+)
+def test_a_hyperparameter_with_another_text_is_named_but_not_shown(start, messages, then, now, is_said):
+    first, second = Model(signal_at=WARNED), Model()
+    first.hparams.net, second.hparams.net = {"act": then}, {"act": now}
+    start("70")
+    interrupt(first)
+    start("71")
+    assert first_step(train(second)) == 3
+    said = ["This start differs from the one that saved it: text hyperparameter net.act has changed."]
+    assert [each for each in messages if "differs" in each] == said * is_said
+    assert {then in path.read_text() for path in Path().rglob("latest.json")} == {False}
+
+
 def test_launches_of_one_job_that_name_one_run_keep_their_weights_apart(start):
     start("70", "a")
     train(Model())
