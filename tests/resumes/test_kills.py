@@ -382,7 +382,8 @@ from lightning_envs.resilience.snapshot import Snapshot
 write, began = Snapshot.write, []
 Snapshot.write = lambda *each: began.append(1) or {during} or write(*each)
 hooks = {{"on_train_batch_end": lambda *_: began and {fault}, "on_exception": lambda *_: {on_exception}}}
-pl.Trainer(max_steps=10**6, logger=False, callbacks=[pl.callbacks.LambdaCallback(**hooks)]).fit(BoringModel())
+callbacks = [pl.callbacks.LambdaCallback(**hooks)]
+pl.Trainer(max_steps=10**6, logger=False, enable_checkpointing=False, callbacks=callbacks).fit(BoringModel())
 """
 
 
