@@ -43,7 +43,7 @@ def follow_the_manual(cluster, word):
     ("kind", "send"),
     [
         pytest.param({"FABRIC": 1}, TO_THE_STEPS, id="fabric"),
-        pytest.param({}, TO_ITSELF, id="plain"),
+        pytest.param({}, TO_ITSELF, id="plain", marks=slow),
         pytest.param({}, PREEMPT, id="plain, pre-empted", marks=slow),
     ],
 )

@@ -74,6 +74,7 @@ def test_resumes_from_its_next_step(cluster, options, command, ranks, env):
     assert_resumed_exactly(result, ranks)
 
 
+@slow
 def test_array_tasks_in_one_folder_keep_apart(cluster):
     env = {"SIGNAL": "scancel --signal=USR1 ${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"}
     result = cluster.run('sbatch-requeued --array=0-1 --wrap "srun $RUN"', "preemptible.py", env=env).succeeded()

@@ -183,7 +183,9 @@ raise SystemExit(attempt == 0)
 """
 
 
-@pytest.mark.parametrize("options", ["--log-dir logs", "--log-dir /dev/null --virtual-local-rank"])
+@pytest.mark.parametrize(
+    "options", ["--log-dir logs", pytest.param("--log-dir /dev/null --virtual-local-rank", marks=pytest.mark.slow)]
+)
 def test_the_anchor_is_fresh_after_a_restart(cluster, options):
     if "virtual" in options:
         require_torchrun_option("--virtual-local-rank")

@@ -8,7 +8,7 @@ FITS = {"pool": 2, "child": 1, "accelerate": 1, "optuna": 2, "jupyter": 1, "dask
 SETTINGS = {"LIGHTNING_ENVS_TIMEOUT": 20, "RAY_USAGE_STATS_ENABLED": 0}
 
 
-@pytest.mark.parametrize("tool", FITS)
+@pytest.mark.parametrize("tool", [pytest.param(tool, marks=pytest.mark.slow if tool == "ray" else []) for tool in FITS])
 @pytest.mark.parametrize(
     ("tasks", "mode"),
     [(2, "auto"), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(1, "auto"), (2, "off")])],

@@ -45,6 +45,7 @@ def test_a_communication_hook_with_a_state_is_said(hook, is_said):
     assert last.log.count("not exact: the state of DDP's communication hook") == is_said
 
 
+@slow
 def test_a_long_validation_on_one_rank_is_cut_off_while_gradients_are_pending():
     trainer = {**CPU, "use_distributed_sampler": False, "limit_train_batches": 4, "max_epochs": 1}
     said = {"trainer": {**trainer, "val_check_interval": 3, "accumulate_grad_batches": 2}, "LONG": "rank 0"}
@@ -53,6 +54,7 @@ def test_a_long_validation_on_one_rank_is_cut_off_while_gradients_are_pending():
     assert launch(2, **said).results == launch(2, folder="stock", **said).results
 
 
+@slow
 def test_a_slow_rank_need_not_catch_up_in_a_validation():
     said = {"trainer": {**CPU, "limit_train_batches": 2, "max_epochs": 1}, "LONG": "all"}
     first = launch(2, stop="0 validation 3", **said)

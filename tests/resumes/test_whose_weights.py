@@ -209,7 +209,10 @@ print(len(train(Model(signal_at=("train", 3) if first else None, number=signal.S
 """
 
 
-@pytest.mark.parametrize(("end", "steps"), [("sys.exit(3)", "0"), ("raise SystemExit(3)", "0"), ("pass", "18")])
+@pytest.mark.parametrize(
+    ("end", "steps"),
+    [("sys.exit(3)", "0"), pytest.param("raise SystemExit(3)", "0", marks=pytest.mark.slow), ("pass", "18")],
+)
 def test_only_a_script_that_ran_to_its_end_gives_up_its_checkpoints(launch, end, steps):
     *_, last = (launch(SCRIPT + end, attempt, PYTHONPATH=str(ROOT)) for attempt in range(3))
     assert last.stdout.split() == [steps], last.stderr
@@ -241,6 +244,7 @@ def test_a_named_runs_other_launch_does_not_take_its_weights(start, job, attempt
     assert first_step(train(Model())) == 0
 
 
+@pytest.mark.slow
 def test_a_cell_that_ended_with_sys_exit_is_not_taken_for_the_next(launch):
     *_, last = (launch(SCRIPT + "sys.exit(0)", n, PYTHONPATH=str(ROOT), CELL=str(n // 2)) for n in range(3))
     assert last.stdout.split() == ["18"], last.stderr
