@@ -100,7 +100,7 @@ def traffic():
     run = "srun -N2 --ntasks-per-node=1 $RUN"
     rates = reports(f"{run} && LIGHTNING_ENVS=off {run}", "traffic.py")
     ours, baseline = (f"{report['rate']:.2f} a second" for report in rates)
-    print(f"| Requests to the store while nothing happens | {ours} | {baseline} | | heartbeats only |", flush=True)
+    print(f"| Requests to the store while nothing happens | {ours} | {baseline} | | none for stops |", flush=True)
 
 
 def memory():
