@@ -43,8 +43,9 @@ def test_the_culprit_is_named_in_time_and_no_process_is_left(cluster, name):
     fault, rank, why, shown, more = FAULTS[name]
     line = f"{SRUN} && exit; sleep 1; pgrep -af 'stalling[.]py' >left; {STATUS}; false"
     result = cluster.run(line, "stalling.py", env={**EXITS, "FAULT": fault, "CULPRIT": rank, **more})
-    (first_line,) = re.findall("Stall: .*", result.failed_with(shown).output)
-    assert re.match(f"Stall: Rank {rank} on gpu{8 + rank:02} .*{why}", first_line), result.output
+    verdicts = re.findall("Stall: .*", result.failed_with(shown).output)
+    assert len(verdicts) == 1, result.output
+    assert re.match(f"Stall: Rank {rank} on gpu{8 + rank:02} .*{why}", verdicts[0]), result.output
     assert (cluster.folder / "left").read_text() == ""
     if more.get("STAGE") not in ("test", "predict"):
         notes = [json.loads(path.read_text()) for path in cluster.folder.rglob("*.stall-*.json")]

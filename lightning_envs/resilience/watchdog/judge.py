@@ -23,6 +23,8 @@ _SECONDS_FOR_A_PULSE = 1.0
 _SECONDS_FOR_EVIDENCE = 1.5
 # A rank that is no judge waits that much longer, and speaks only if no judge answers.
 _SECONDS_FOR_THE_JUDGES = 1.0
+# After that, the judge that was ending the launch has failed to.
+_SECONDS_TO_BE_ENDED = 60.0
 _LONGEST_PAUSE = 600.0
 _MOST_DUMPS = 16
 
@@ -62,6 +64,11 @@ class Judge:
         self._last_progress = self._next_question = 0.0
         self._stalled_since: float | None = None
         self._note: StallNote | None = None
+        self._recess = Deadline(0)
+
+    def adjourn(self) -> None:
+        """Another judge is ending the launch. The ranks that go last must not take what is left for a new stall."""
+        self._recess = Deadline(_SECONDS_TO_BE_ENDED)
 
     def look(self) -> None:
         pulse = self._pulse
@@ -111,7 +118,7 @@ class Judge:
         self._read_dumps(answers)
         found = verdict.judge(answers, self._hosts, self._rank)
         # The ranks that it does not know may be making progress.
-        if not self._is_judge and self._rank not in found.culprits:
+        if (not self._is_judge and self._rank not in found.culprits) or not self._recess.passed:
             return
         log.error("%s", report.text(found, answers, self._hosts, idle))
         self._stalled_since = self._last_progress

@@ -101,6 +101,8 @@ class Watch:
         answer: dict[str, Any] = {}
         if question["topic"] == "end":
             ending.end_this_rank(question["frozen"], question["status"])
+        elif question["topic"] == "adjourn":
+            self._judge.adjourn()
         elif question["topic"] == "step aside":
             self._closed.set()
         elif question["topic"] == "arrivals":
@@ -116,13 +118,14 @@ class Watch:
             peer for peer in self._others if answers[peer.rank].get("silent") in (peers.FROZEN, peers.UNREACHABLE)
         ]
         frozen = [(peer.pid, peer.started) for peer in silent if answers[peer.rank]["silent"] == peers.FROZEN]
+        live = [peer for peer in self._others if peer not in silent]
 
         def tell_the_ranks(status: int) -> None:
-            live = [peer for peer in self._others if peer not in silent]
             peers.ask(live, {"topic": "end", "frozen": frozen, "status": status, "key": self._key}, 1)
             ending.end_this_rank(frozen, status)
 
         with self._ending:
             note.write(ended_the_job=is_ended)
             if is_ended:
+                peers.ask(live, {"topic": "adjourn", "key": self._key}, 1)
                 self._policy.carry_out({answers[peer.rank]["silent"] for peer in silent}, tell_the_ranks)
