@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -33,6 +35,14 @@ def test_json(cluster):
     assert (report["ok"], report["launcher"], report["address"]) == (True, "openmpi", "gpu09")
     assert [warning.partition(",")[0] for warning in report["warnings"]] == ["Bound to one core"]
     assert "hunter2" not in result.output
+
+
+def test_json_stays_alone_though_a_library_writes_until_the_process_ends():
+    """As NCCL does under NCCL_DEBUG=INFO."""
+    source = "import atexit, os, runpy; atexit.register(os.write, 1, b'closing'); runpy.run_module('lightning_envs', "
+    command = [sys.executable, "-c", f"{source}run_name='__main__')", "doctor", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
+    assert (json.loads(done.stdout)["ok"], done.stderr.endswith("closing")) == (True, True)
 
 
 def test_help_and_version_load_no_torch(cluster):

@@ -1,12 +1,10 @@
 """Run the examination, and print its result or its failure."""
 
 import contextlib
-import ctypes
 import json
 import os
 import socket
 import sys
-from collections.abc import Iterator
 
 from lightning_envs.core.deadline import timeout_seconds
 from lightning_envs.core.errors import LaunchError
@@ -18,8 +16,9 @@ DEFAULT_SECONDS = 120
 def run(*, as_json: bool) -> int:
     from lightning_envs.cli.doctor import examination, text
 
+    _set_stdout_aside()
     try:
-        with _stdout_to_stderr():
+        with contextlib.redirect_stdout(sys.stderr):
             report = examination.examine(timeout_seconds(default=DEFAULT_SECONDS))
     except LaunchError as error:
         host = socket.gethostname()
@@ -44,16 +43,9 @@ def _speaks_for_the_launch() -> bool:
         return not rank.isdecimal() or int(rank) == 0
 
 
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Gloo and NCCL write to the descriptor itself."""
+def _set_stdout_aside() -> None:
+    """Gloo and NCCL write to the descriptor itself, and NCCL goes on until the process has ended."""
     sys.stdout.flush()
-    saved = os.dup(1)
+    if sys.stdout is sys.__stdout__:
+        sys.stdout = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        ctypes.CDLL(None).fflush(None)
-        os.dup2(saved, 1)
-        os.close(saved)
