@@ -87,9 +87,10 @@ def set_gradients(model: torch.nn.Module, saved: dict[str, torch.Tensor]) -> Non
         parameter.grad = saved[name].to(parameter.device) if name in saved else None
 
 
-def samples(model: torch.nn.Module) -> list[torch.Tensor]:
+def samples(model: torch.nn.Module, *, with_buffers: bool) -> list[torch.Tensor]:
     """A few values of each tensor: enough to notice that the weights were swapped, with no wait for a GPU."""
-    return [plain.sample(each).clone() for each in (*model.parameters(), *model.buffers()) if plain.is_dense(each)]
+    held = *model.parameters(), *(model.buffers() if with_buffers else ())
+    return [plain.sample(each).clone() for each in held if plain.is_dense(each)]
 
 
 def marks(model: torch.nn.Module, *, with_buffers: bool) -> dict[str, int]:

@@ -59,7 +59,9 @@ def test_a_slow_rank_need_not_catch_up_in_a_validation():
     said = {"trainer": {**CPU, "limit_train_batches": 2, "max_epochs": 1}, "LONG": "all"}
     first = launch(2, stop="0 validation 3", **said)
     assert 2 < max(report.get("validated", 0) for report in first.reports) < 20
-    assert launch(2, **said).results == launch(2, folder="stock", **said).results
+    last = launch(2, **said)
+    # DDP has given rank 1 other buffers since the validation began. That is no hook's doing.
+    assert (last.results, "not exact" in last.log) == (launch(2, folder="stock", **said).results, False)
 
 
 @slow

@@ -27,7 +27,9 @@ class Rewind:
         self._numbers = {slot.path: slot.value for slot in slots if isinstance(slot.value, int | float)}
         self._lengths = [(slot.value, len(slot.value)) for slot in slots if type(slot.value) is list]
         self._openers = [owner for owner in script.owners.values() if callbacks.overrides(owner, *_CLOSING)]
-        self._weights = model_state.samples(trainer.lightning_module) if self._openers else []
+        # Else DDP replaces them with rank 0's at the first batch, as it will again after the restart.
+        self._keeps_buffers = trainer.is_global_zero or not model_state.will_share_buffers(trainer.strategy.model)
+        self._weights = self._samples()
 
     def undo(self, guard: Guard) -> list[str]:
         """Return what could not be undone. All ranks call this."""
@@ -56,5 +58,8 @@ class Rewind:
         return self._has_its_weights()
 
     def _has_its_weights(self) -> bool:
-        now = model_state.samples(self._trainer.lightning_module) if self._openers else []
-        return plain.checksum(now) == plain.checksum(self._weights)
+        return plain.checksum(self._samples()) == plain.checksum(self._weights)
+
+    def _samples(self) -> list[torch.Tensor]:
+        model = self._trainer.lightning_module
+        return model_state.samples(model, with_buffers=self._keeps_buffers) if self._openers else []
