@@ -7,6 +7,7 @@ from tests.resumes.ranks import launch
 
 pytestmark = NEEDS_A_GPU
 TWO_NODES = {"accelerator": "cuda", "devices": 1, "num_nodes": 2}
+ONE_TASK = {"SLURM_NTASKS": 1, "SLURM_NPROCS": 1}
 SHORT = {"limit_train_batches": 4, "max_epochs": 1}
 KILL = "kill -KILL $OWN_PID"
 
@@ -18,16 +19,29 @@ KILL = "kill -KILL $OWN_PID"
         ("0 training 7", {"MANUAL": 1}),
         ("0 validation 3", {"LONG": "rank 0", "trainer": {"val_check_interval": 3, "accumulate_grad_batches": 2}}),
         ("0 training 9", {"trainer": {"precision": "16-mixed", "strategy": "ddp"}}),
+        ("0 training 40", {"NOISE": 1}),
     ],
-    ids=["pinned memory", "gradients gathered by hand", "in a validation", "mixed precision"],
+    ids=["pinned memory", "gradients gathered by hand", "in a validation", "mixed precision", "a generator on CUDA"],
 )
 def test_an_exact_resume_with_dropout(stop, said):
-    said = {**said, "trainer": {"accelerator": "cuda", "limit_train_batches": 25, **said.get("trainer", {})}}
+    said = {
+        **said,
+        **ONE_TASK,
+        "trainer": {"accelerator": "cuda", "limit_train_batches": 25, **said.get("trainer", {})},
+    }
     if "LONG" in said:
         said["trainer"] |= {"limit_train_batches": 4, "max_epochs": 1}
     launch(1, stop=stop, **said)
     resumed = launch(1, **said)
     assert (resumed.results, "not exact" in resumed.log) == (launch(1, folder="stock", **said).results, False)
+
+
+@pytest.mark.parametrize(("dropout", "is_exact"), [(0, True), (0.3, False)])
+def test_only_the_dropout_inside_an_rnn_is_lost_and_the_resume_says_so(dropout, is_exact):
+    said = {"RNN": dropout, **ONE_TASK, "trainer": {"accelerator": "cuda", "max_epochs": 1}}
+    launch(1, stop="0 training 7", **said)
+    resumed, stock = launch(1, **said), launch(1, folder="stock", **said)
+    assert (resumed.results == stock.results, "not exact" not in resumed.log) == (is_exact, is_exact), resumed.log
 
 
 @pytest.mark.parametrize(

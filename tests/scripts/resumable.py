@@ -12,6 +12,8 @@ CKPT_PATH  is passed to fit
 COMM_HOOK  the name of a DDPCommHookType, which is registered with DDP
 HOW        a shell line that STOP runs in place of the signal, in the first attempt only
 PAUSE      seconds that each step takes
+NOISE      the model makes a generator on its device at the first batch
+RNN        the dropout of an LSTM, which the batch goes through first
 EVERY      a ModelCheckpoint saves at every so many steps
 """
 
@@ -71,7 +73,8 @@ class Model(pl.LightningModule):
         # Only DDP gives all ranks the same buffers, and a sharded checkpoint holds one rank's.
         self.net = torch.nn.Sequential(*layers[:1], *layers[2 if os.environ.keys() & {"SHARDED", "GATHER"} else 1 :])
         self.automatic_optimization = "MANUAL" not in os.environ
-        self.calls = 0
+        self.calls, self.noise = 0, None
+        self.rnn = torch.nn.LSTM(4, 4, 2, dropout=float(os.environ["RNN"])) if "RNN" in os.environ else None
 
     def configure_model(self):
         if os.environ.get("SHARDED") == "fsdp2":
@@ -95,6 +98,10 @@ class Model(pl.LightningModule):
                 subprocess.run(f"touch interrupted; OWN_PID={os.getpid()}; {os.environ['HOW']}", shell=True)
 
     def loss(self, x):
+        if "NOISE" in os.environ:
+            self.noise = self.noise or torch.Generator(self.device).manual_seed(3)
+            x = x + torch.rand(x.shape, generator=self.noise, device=self.device)
+        x = self.rnn(x)[0] if self.rnn else x
         return (self.net(x) - x.sum(1, keepdim=True)).square().mean()
 
     def training_step(self, batch, index):
