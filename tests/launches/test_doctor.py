@@ -37,10 +37,12 @@ def test_json(cluster):
     assert "hunter2" not in result.output
 
 
-def test_json_stays_alone_though_a_library_writes_until_the_process_ends():
+@pytest.mark.parametrize("stream", ["sys.stdout", "io.TextIOWrapper(sys.stdout.buffer)"])
+def test_json_stays_alone_though_a_library_writes_until_the_process_ends(stream):
     """As NCCL does under NCCL_DEBUG=INFO."""
-    source = "import atexit, os, runpy; atexit.register(os.write, 1, b'closing'); runpy.run_module('lightning_envs', "
-    command = [sys.executable, "-c", f"{source}run_name='__main__')", "doctor", "--json"]
+    source = f"import atexit, io, os, runpy, sys; sys.stdout = {stream}; atexit.register(os.write, 1, b'closing')"
+    source += "; runpy.run_module('lightning_envs', run_name='__main__')"
+    command = [sys.executable, "-c", source, "doctor", "--json"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
     assert (json.loads(done.stdout)["ok"], done.stderr.endswith("closing")) == (True, True)
 

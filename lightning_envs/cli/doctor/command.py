@@ -1,6 +1,7 @@
 """Run the examination, and print its result or its failure."""
 
 import contextlib
+import io
 import json
 import os
 import socket
@@ -46,6 +47,8 @@ def _speaks_for_the_launch() -> bool:
 def _set_stdout_aside() -> None:
     """Gloo and NCCL write to the descriptor itself, and NCCL goes on until the process has ended."""
     sys.stdout.flush()
-    if sys.stdout is sys.__stdout__:
-        sys.stdout = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
+    # A caller that captures the report has a stream with no descriptor.
+    with contextlib.suppress(AttributeError, io.UnsupportedOperation):
+        if sys.stdout.fileno() == 1:
+            sys.stdout = os.fdopen(os.dup(1), "w")
+            os.dup2(2, 1)
