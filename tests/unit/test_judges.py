@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from lightning_envs.resilience.watchdog import judge
+from lightning_envs.resilience.watchdog import ending, judge
 from lightning_envs.resilience.watchdog.peers import Listener, Peer
 from lightning_envs.resilience.watchdog.pulse import Pulse
 from lightning_envs.resilience.watchdog.watch import Watch
@@ -19,7 +19,7 @@ LIMIT = 0.5
 def test_a_rank_that_outlives_the_judge_gives_a_verdict_only_if_it_is_never_ended(
     monkeypatch, seconds_to_be_ended, enders
 ):
-    monkeypatch.setattr(judge, "_SECONDS_TO_BE_ENDED", seconds_to_be_ended)
+    monkeypatch.setattr(ending, "MOST_SECONDS", seconds_to_be_ended)
     listeners = [Listener(dumps=False) for _ in range(2)]
     peers = [Peer(n, "host", "127.0.0.1", each.port, 0, os.getpid(), 0, None) for n, each in enumerate(listeners)]
     ended, has_ended = [], threading.Event()

@@ -13,7 +13,7 @@ from typing import Any
 from lightning_envs.core import durations
 from lightning_envs.core.deadline import Background, Deadline
 from lightning_envs.core.log import log
-from lightning_envs.resilience.watchdog import peers, report, stragglers, verdict
+from lightning_envs.resilience.watchdog import ending, peers, report, stragglers, verdict
 from lightning_envs.resilience.watchdog.peers import Peer
 from lightning_envs.resilience.watchdog.pulse import Pulse
 from lightning_envs.resilience.watchdog.verdict import Answers
@@ -23,8 +23,6 @@ _SECONDS_FOR_A_PULSE = 1.0
 _SECONDS_FOR_EVIDENCE = 1.5
 # A rank that is no judge waits that much longer, and speaks only if no judge answers.
 _SECONDS_FOR_THE_JUDGES = 1.0
-# After that, the judge that was ending the launch has failed to.
-_SECONDS_TO_BE_ENDED = 60.0
 _LONGEST_PAUSE = 600.0
 _MOST_DUMPS = 16
 
@@ -68,7 +66,7 @@ class Judge:
 
     def adjourn(self) -> None:
         """Another judge is ending the launch. The ranks that go last must not take what is left for a new stall."""
-        self._recess = Deadline(_SECONDS_TO_BE_ENDED)
+        self._recess = Deadline(ending.MOST_SECONDS)
 
     def look(self) -> None:
         pulse = self._pulse

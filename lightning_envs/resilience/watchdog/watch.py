@@ -42,7 +42,7 @@ class Watch:
         if os.getpid() != self._pid:
             return
         self._closed.set()
-        if self._ending.acquire(timeout=150):
+        if self._ending.acquire(timeout=ending.MOST_SECONDS):
             self._ending.release()
         if self._listener is not None:
             self._listener.close()
