@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -87,10 +87,10 @@ def set_gradients(model: torch.nn.Module, saved: dict[str, torch.Tensor]) -> Non
         parameter.grad = saved[name].to(parameter.device) if name in saved else None
 
 
-def samples(model: torch.nn.Module, *, with_buffers: bool) -> list[torch.Tensor]:
+def samples(model: torch.nn.Module, *, but: Container[str]) -> list[torch.Tensor]:
     """A few values of each tensor: enough to notice that the weights were swapped, with no wait for a GPU."""
-    held = *model.parameters(), *(model.buffers() if with_buffers else ())
-    return [plain.sample(each).clone() for each in held if plain.is_dense(each)]
+    named = *model.named_parameters(), *model.named_buffers()
+    return [plain.sample(each).clone() for name, each in named if plain.is_dense(each) and name not in but]
 
 
 def marks(model: torch.nn.Module, *, with_buffers: bool) -> dict[str, int]:

@@ -12,6 +12,8 @@ CKPT_PATH  is passed to fit
 COMM_HOOK  the name of a DDPCommHookType, which is registered with DDP
 HOW        a shell line that STOP runs in place of the signal, in the first attempt only
 PAUSE      seconds that each step takes
+STASH      a buffer that each rank moves, and that the hooks of a validation keep from DDP
+AVERAGES   a callback keeps tensors on the model's device, and does not move them when it loads them
 NOISE      the model makes a generator on its device at the first batch
 RNN        the dropout of an LSTM, which the batch goes through first
 EVERY      a ModelCheckpoint saves at every so many steps
@@ -74,6 +76,7 @@ class Model(pl.LightningModule):
         self.net = torch.nn.Sequential(*layers[:1], *layers[2 if os.environ.keys() & {"SHARDED", "GATHER"} else 1 :])
         self.automatic_optimization = "MANUAL" not in os.environ
         self.calls, self.noise = 0, None
+        self.register_buffer("centre", torch.zeros(4) if "STASH" in os.environ else None)
         self.rnn = torch.nn.LSTM(4, 4, 2, dropout=float(os.environ["RNN"])) if "RNN" in os.environ else None
 
     def configure_model(self):
@@ -98,6 +101,8 @@ class Model(pl.LightningModule):
                 subprocess.run(f"touch interrupted; OWN_PID={os.getpid()}; {os.environ['HOW']}", shell=True)
 
     def loss(self, x):
+        if self.centre is not None:
+            x = x - (self.centre.lerp_(x.mean(0), 0.5) if self.training else self.centre)
         if "NOISE" in os.environ:
             self.noise = self.noise or torch.Generator(self.device).manual_seed(3)
             x = x + torch.rand(x.shape, generator=self.noise, device=self.device)
@@ -117,7 +122,12 @@ class Model(pl.LightningModule):
             self.optimizers().zero_grad()
         return None
 
+    def on_validation_end(self):
+        if self.centre is not None:
+            self.centre.copy_(self.stash)
+
     def on_validation_start(self):
+        self.stash = None if self.centre is None else self.centre.clone()
         if "LONG" in os.environ and "STOP" in os.environ and self.global_rank == int(STOPPING_RANK):
             time.sleep(3 * (not self.trainer.sanity_checking))
 
@@ -161,6 +171,23 @@ class Model(pl.LightningModule):
         return data.DataLoader(data.Subset(Samples(), range(60 if is_long else 4)), 1 if is_long else 2)
 
 
+class Averages(pl.Callback):
+    def __init__(self):
+        self.total, self.many = None, {}
+
+    def on_train_batch_end(self, trainer, module, *_):
+        bias = module.net[0].bias.detach()
+        self.total = bias.clone() if self.total is None else self.total + bias
+        self.many = {f"copy {n}": self.many.get(f"copy {n}", bias) / 2 + bias / 2 for n in range(120)}
+        bias += (self.total + self.many["copy 119"]) / 1000
+
+    def state_dict(self):
+        return {"total": self.total, "many": self.many}
+
+    def load_state_dict(self, state):
+        self.total, self.many = state["total"], state["many"]
+
+
 def sharded_strategy(kind):
     if kind == "fsdp2":
         return pl.strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
@@ -194,6 +221,8 @@ if __name__ == "__main__":
     if "EVERY" in os.environ:
         saving = pl.callbacks.ModelCheckpoint("saved", every_n_train_steps=int(os.environ["EVERY"]))
         options |= {"enable_checkpointing": True, "callbacks": [saving]}
+    if "AVERAGES" in os.environ:
+        options["callbacks"] = [*options.get("callbacks", ()), Averages()]
     trainer, model = pl.Trainer(**options), Model()
     trainer.fit(model, ckpt_path=os.environ.get("CKPT_PATH"))
     values = [getattr(each, "to_local", each.clone)().tolist() for each in model.state_dict().values()]

@@ -27,13 +27,16 @@ class Rewind:
         self._numbers = {slot.path: slot.value for slot in slots if isinstance(slot.value, int | float)}
         self._lengths = [(slot.value, len(slot.value)) for slot in slots if type(slot.value) is list]
         self._openers = [owner for owner in script.owners.values() if callbacks.overrides(owner, *_CLOSING)]
-        # Else DDP replaces them with rank 0's at the first batch, as it will again after the restart.
-        self._keeps_buffers = trainer.is_global_zero or not model_state.will_share_buffers(trainer.strategy.model)
+        # At the first batch DDP replaces them with rank 0's, which is no hook's doing.
+        is_replaced = not trainer.is_global_zero and model_state.will_share_buffers(trainer.strategy.model)
+        buffers = model_state.small_buffers(trainer.lightning_module) if is_replaced and self._openers else {}
+        self._buffers = {name: each.clone() for name, each in buffers.items()}
         self._weights = self._samples()
 
     def undo(self, guard: Guard) -> list[str]:
         """Return what could not be undone. All ranks call this."""
         is_whole = self._swap_back(guard)
+        model_state.set_buffers(self._trainer.lightning_module, self._buffers)
         for path, value in self._numbers.items():
             attributes.put(self._roots, path, value)
         for items, length in self._lengths:
@@ -61,5 +64,4 @@ class Rewind:
         return plain.checksum(self._samples()) == plain.checksum(self._weights)
 
     def _samples(self) -> list[torch.Tensor]:
-        model = self._trainer.lightning_module
-        return model_state.samples(model, with_buffers=self._keeps_buffers) if self._openers else []
+        return model_state.samples(self._trainer.lightning_module, but=self._buffers) if self._openers else []
