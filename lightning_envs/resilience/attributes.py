@@ -47,7 +47,7 @@ def walk(roots: Roots, shallow: Collection[str] = ()) -> Iterator[Slot]:
             is_data = len(path) > 1 and type(holder) in CONTAINERS and path[-1] not in torch_internals.MODULE_TABLES
             if is_data and items_left <= 0:
                 continue
-            items = _items(holder)
+            items = items_of(holder)
             slots_left, items_left = slots_left - len(items), items_left - len(items) * is_data
             is_writable = is_writable and not issubclass(type(holder), tuple | type | FunctionType)
             # A global that is another library's object is most likely a tracker or a writer.
@@ -98,7 +98,7 @@ def _parts(holder: Any) -> Any:
     return {}
 
 
-def _items(holder: Any) -> list[tuple[str | int, Any]]:
+def items_of(holder: Any) -> list[tuple[str | int, Any]]:
     parts = _parts(holder)
     if isinstance(parts, list | tuple):
         return list(enumerate(list.__iter__(parts) if isinstance(parts, list) else tuple.__iter__(parts)))
@@ -114,7 +114,7 @@ def _is_worth_opening(value: Any, is_near: bool) -> bool:
     """Another library's object is opened if the script's holds it, or if it may be a transform or a dataset."""
     cls = type(value)
     if cls in CONTAINERS:
-        is_of_parts = cls in (list, dict, OrderedDict) and issubclass(type(_first(value)), Dataset | torch.nn.Module)
+        is_of_parts = cls in (list, dict, OrderedDict) and issubclass(type(first(value)), Dataset | torch.nn.Module)
         return is_of_parts or (0 < len(value) <= MOST_ITEMS and issubclass(cls, list | tuple | dict))
     if issubclass(cls, list | tuple | dict):
         return next(base for base in (list, tuple, dict) if issubclass(cls, base)).__len__(value) <= MOST_ITEMS
@@ -125,7 +125,7 @@ def _is_worth_opening(value: Any, is_near: bool) -> bool:
     return is_near or _is_familiar(cls) or callable(value) or hasattr(cls, "__getitem__")
 
 
-def _first(container: Any) -> Any:
+def first(container: Any) -> Any:
     return next(iter(container.values() if isinstance(container, dict) else container), None)
 
 

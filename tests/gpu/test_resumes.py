@@ -20,8 +20,16 @@ KILL = "kill -KILL $OWN_PID"
         ("0 validation 3", {"LONG": "rank 0", "trainer": {"val_check_interval": 3, "accumulate_grad_batches": 2}}),
         ("0 training 9", {"trainer": {"precision": "16-mixed", "strategy": "ddp"}}),
         ("0 training 40", {"NOISE": 1}),
+        ("0 training 40", {"AVERAGES": 1}),
     ],
-    ids=["pinned memory", "gradients gathered by hand", "in a validation", "mixed precision", "a generator on CUDA"],
+    ids=[
+        "pinned memory",
+        "gradients gathered by hand",
+        "in a validation",
+        "mixed precision",
+        "a generator on CUDA",
+        "a callback's tensors",
+    ],
 )
 def test_an_exact_resume_with_dropout(stop, said):
     said = {
@@ -48,8 +56,10 @@ def test_only_the_dropout_inside_an_rnn_is_lost_and_the_resume_says_so(dropout, 
     ("stop", "said"),
     [
         pytest.param("1 training 17", {"WORKERS": 1}, id="ddp"),
-        pytest.param("1 validation 3", {"LONG": "all", "trainer": SHORT}, id="in a validation"),
-        pytest.param("1 training 17", {"HOW": KILL, "EVERY": 5}, id="killed, with a ModelCheckpoint"),
+        pytest.param(
+            "1 validation 3", {"LONG": "all", "STASH": 1, "trainer": {**SHORT, "max_epochs": 2}}, id="in a validation"
+        ),
+        pytest.param("1 training 17", {"HOW": KILL, "EVERY": 5, "AVERAGES": 1}, id="killed, with a ModelCheckpoint"),
         pytest.param(
             "1 training 17", {"HOW": KILL, "LIGHTNING_ENVS_SAVE_EVERY": "0.1s", "PAUSE": 0.05}, id="periodic saves"
         ),

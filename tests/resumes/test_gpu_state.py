@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from lightning_envs.resilience import attributes, devices
 from lightning_envs.resilience.randomness import Generators
 from tests.resumes.hooked import flaws
 from tests.resumes.test_stopping import Model, interrupt, train
@@ -57,3 +58,21 @@ def test_the_dropout_of_a_cudnn_rnn_is_said(monkeypatch, messages, layers, dropo
     interrupt(with_rnn(Model(signal_at=("train", 3))))
     assert train(with_rnn(Model())).seen[0][1] == 3
     assert ["cuDNN" in each for each in flaws(messages)] == [True] * is_said
+
+
+@pytest.mark.parametrize("count", [2, 200])
+def test_tensors_that_a_load_has_put_on_the_cpu_go_back_to_their_device(count):
+    def kept(device):
+        shared = torch.ones(1, device=device, requires_grad=True)
+        many = {f"layer {n}": torch.ones(1, device=device) for n in range(count)}
+        return {"one": shared, "twin": shared, "many": {**many, "step": torch.ones(1)}}
+
+    gpu, owner = torch.device("meta"), SimpleNamespace()
+    vars(owner).update(kept(gpu), lazy=torch.ones(1, device=gpu), net=torch.nn.BatchNorm1d(1, device=gpu))
+    paths = devices.paths_on(gpu, attributes.walk({"module": owner}))
+    owner = SimpleNamespace(lazy=torch.ones(1))
+    with devices.returning_to(gpu, {"module": owner}, paths):
+        vars(owner).update(kept("cpu"), net=torch.nn.BatchNorm1d(1))
+    assert (owner.one.device, owner.one.requires_grad, owner.one.is_leaf, owner.one is owner.twin) == (gpu, *[True] * 3)
+    assert [each.device.type for each in owner.many.values()] == ["meta"] * count + ["cpu"]
+    assert {each.device.type for each in (owner.lazy, *owner.net.state_dict().values())} == {"cpu"}

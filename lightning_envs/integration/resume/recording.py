@@ -9,7 +9,7 @@ from lightning_envs.integration.resume.data import Data
 from lightning_envs.integration.resume.epoch_starts import EpochStarts
 from lightning_envs.integration.resume.script import Script
 from lightning_envs.integration.resume.validation import Rewind
-from lightning_envs.resilience import attributes, model_state, plain, torch_internals
+from lightning_envs.resilience import attributes, devices, model_state, plain, torch_internals
 from lightning_envs.resilience.guard import Guard
 from lightning_envs.resilience.randomness import Generators, States
 
@@ -100,6 +100,7 @@ class Recording:
             "groups": model_state.group_names(module, trainer.optimizers),
             "rates": [group.get("lr") for group in model_state.groups_of(trainer.optimizers)],
             "buffers": model_state.own_buffers(module, drift=moment["shares_buffers"] is False),
+            "on_device": devices.paths_on(trainer.strategy.root_device, script.slots),
             "epoch_starts": self.epoch_starts.state(script),
             "lists": {**dict.fromkeys(lists), **plain.values(script.roots, lists)},
             # Rank 0's serves all, as its weights do.

@@ -1,7 +1,7 @@
 """Go on from a save of ours. Lightning has loaded its checkpoint; the methods come in the order of its fit."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -15,7 +15,7 @@ from lightning_envs.integration.resume.early_hooks import EarlyHooks
 from lightning_envs.integration.resume.epoch_starts import HOOK
 from lightning_envs.integration.resume.recording import Recording
 from lightning_envs.integration.resume.script import Script
-from lightning_envs.resilience import model_state, torch_internals
+from lightning_envs.resilience import devices, model_state, torch_internals
 from lightning_envs.resilience.checkpoints import FINISHED, VALIDATION, Save
 from lightning_envs.resilience.guard import Guard
 
@@ -111,8 +111,13 @@ class _Exact(Resumption):
     def restore_modules(self, restore: Callable[[], None], early_hooks: EarlyHooks) -> None:
         """Layers that a hook added or pruned are not there yet."""
         is_reshaped = bool(self._state["epoch_starts"]["others"] or self._state["pruned"])
-        with checkpoints.leniently(self._module, is_reshaped):
+        with checkpoints.leniently(self._module, is_reshaped), self._returning_tensors():
             super().restore_modules(restore, early_hooks)
+
+    def _returning_tensors(self) -> AbstractContextManager[None]:
+        trainer = self._trainer
+        roots = {**callbacks.owners(trainer), "data module": trainer.datamodule}
+        return devices.returning_to(trainer.strategy.root_device, roots, self._state.get("on_device", []))
 
     def restore_optimizers(self, restore: Callable[[], None]) -> None:
         """Groups that a hook added are not there yet, and the hook may be about to add them again."""
@@ -150,6 +155,7 @@ class _Exact(Resumption):
             with (
                 checkpoints.leniently(self._module, bool(pruned)),
                 model_state.keeping_parameters(self._module),
+                self._returning_tensors(),
                 bases.loading(trainer, self._guard, self._save),
             ):
                 checkpoints.restore_again(trainer, self._save.path)
