@@ -69,7 +69,8 @@ class Slurm(Scheduler):
         step, nodes = (variables.text(os.environ, name) or "" for name in ("SLURM_STEP_ID", "SLURM_STEP_NUM_NODES"))
         # A terminal's step is the user's shell.
         if step.isdecimal() and nodes not in ("", "1") and "SLURM_PTY_PORT" not in os.environ:
-            _ask("scancel", "--signal=KILL", f"{job_id(os.environ)}.{step}")
+            # Else scancel tells the nodes itself, and dies with its own node's tasks before it has told them all.
+            _ask("scancel", "--ctld", "--signal=KILL", f"{job_id(os.environ)}.{step}")
 
     def live_jobs(self, names: list[str]) -> dict[str, bool]:
         states = dict(line.partition(" ")[::2] for line in _queue(names, "%i %T").splitlines()) if names else {}

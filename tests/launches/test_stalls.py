@@ -55,6 +55,14 @@ def test_the_culprit_is_named_in_time_and_no_process_is_left(cluster, name):
 
 
 @slow
+def test_a_stopped_rank_is_killed_though_the_judges_scancel_reaches_no_other_node(cluster):
+    """That is so by chance when scancel dies with the judge. Here, the judge's host has no route to a slurmd."""
+    line = f"ssh gpu09 ip rule add to $(getent hosts gpu08 | cut -d' ' -f1) dport 6818 prohibit && {SRUN}"
+    result = cluster.run(line, "stalling.py", env={**EXITS, "FAULT": "stop", "CULPRIT": 0}, timeout=60)
+    result.failed_with("task 0: Killed")
+
+
+@slow
 @pytest.mark.parametrize(
     "env",
     [
