@@ -76,6 +76,22 @@ def get(roots: Roots, path: Path) -> Any:
         raise LookupError(path) from error
 
 
+def find(roots: Roots, path: Path) -> Any:
+    """None if the path leads nowhere."""
+    try:
+        return get(roots, path)
+    except LookupError:
+        return None
+
+
+def peek(roots: Roots, path: Path) -> Any:
+    """As `find`, but it adds no key to a defaultdict on the way."""
+    for end in range(1, len(path)):
+        if issubclass(type(holder := find(roots, path[:end])), dict) and not dict.__contains__(holder, path[end]):
+            return None
+    return find(roots, path)
+
+
 def put(roots: Roots, path: Path, value: object) -> bool:
     """Tell whether the path led to a place for the value."""
     try:

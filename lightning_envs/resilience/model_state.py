@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import sys
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -71,6 +71,17 @@ def set_buffers(model: torch.nn.Module, saved: dict[str, torch.Tensor]) -> None:
             plain.fill(buffer, saved[name])
 
 
+def put_buffers_back(model: torch.nn.Module, kept: dict[str, tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Each is a buffer and its former value. What has been put in its place may be a view of anything."""
+    for name, now in list(model.named_buffers()):
+        if name in kept:
+            buffer, value = kept[name]
+            plain.fill(buffer, value)
+            if now is not buffer:
+                owner, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(owner), attribute, buffer)
+
+
 def has_cudnn_dropout(model: torch.nn.Module) -> bool:
     """cuDNN keeps a random state of its own for the dropout between an RNN's layers, which torch does not show."""
     layers = (each for each in model.modules() if isinstance(each, torch.nn.RNNBase))
@@ -87,10 +98,10 @@ def set_gradients(model: torch.nn.Module, saved: dict[str, torch.Tensor]) -> Non
         parameter.grad = saved[name].to(parameter.device) if name in saved else None
 
 
-def samples(model: torch.nn.Module, *, but: Container[str]) -> list[torch.Tensor]:
+def samples(model: torch.nn.Module, is_wanted: Callable[[str], bool]) -> list[torch.Tensor]:
     """A few values of each tensor: enough to notice that the weights were swapped, with no wait for a GPU."""
     named = *model.named_parameters(), *model.named_buffers()
-    return [plain.sample(each).clone() for name, each in named if plain.is_dense(each) and name not in but]
+    return [plain.sample(each).clone() for name, each in named if plain.is_dense(each) and is_wanted(name)]
 
 
 def marks(model: torch.nn.Module, *, with_buffers: bool) -> dict[str, int]:
@@ -171,11 +182,7 @@ def metric_states(slots: Iterable[Slot]) -> dict[Path, dict[str, Any]]:
 
 def set_metric_states(roots: Roots, saved: dict[Path, dict[str, Any]]) -> None:
     for path, state in saved.items():
-        try:
-            metric = attributes.get(roots, path)
-        except LookupError:
-            continue
-        if metric is not None:
+        if (metric := attributes.find(roots, path)) is not None:
             vars(metric).update({name: _copied(value) for name, value in state.items()}, _computed=None)
 
 

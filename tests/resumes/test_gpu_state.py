@@ -1,11 +1,13 @@
 """State that only a GPU has, with a mocked one."""
 
+import gc
+from collections import defaultdict, deque
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from lightning_envs.resilience import attributes, devices
+from lightning_envs.resilience import attributes, devices, plain
 from lightning_envs.resilience.randomness import Generators
 from tests.resumes.hooked import flaws
 from tests.resumes.test_stopping import Model, interrupt, train
@@ -60,19 +62,76 @@ def test_the_dropout_of_a_cudnn_rnn_is_said(monkeypatch, messages, layers, dropo
     assert ["cuDNN" in each for each in flaws(messages)] == [True] * is_said
 
 
+def load(make, owner):
+    """Let a load set what `make` returns. It was on the meta device at the save, and is moved by a copy on the CPU."""
+    with torch.device("meta"):
+        paths = devices.paths_on(torch.device("meta"), attributes.walk({"module": SimpleNamespace(**make())}))
+    with devices.returning_to(torch.device("cpu"), {"module": owner}, paths):
+        vars(owner).update(make())
+        tensors = [each for each in gc.get_objects() if plain.is_dense(each) and each.dtype is torch.float64]
+        # Held, so that no copy gets the same address.
+        storages = {each: each.untyped_storage() for each in tensors}
+    return lambda tensor: tensor.untyped_storage().data_ptr() != storages[tensor].data_ptr()
+
+
+def ones(*shape, **said):
+    return torch.ones(shape, dtype=torch.float64, **said)
+
+
 @pytest.mark.parametrize("count", [2, 200])
 def test_tensors_that_a_load_has_put_on_the_cpu_go_back_to_their_device(count):
-    def kept(device):
-        shared = torch.ones(1, device=device, requires_grad=True)
-        many = {f"layer {n}": torch.ones(1, device=device) for n in range(count)}
-        return {"one": shared, "twin": shared, "many": {**many, "step": torch.ones(1)}}
+    def make():
+        many = {f"layer {n}": ones(1) for n in range(count)} | {"step": ones(1, device="cpu")}
+        return {"many": many, "learned": [torch.nn.Parameter(ones(1))], "net": torch.nn.BatchNorm1d(1).double()}
 
-    gpu, owner = torch.device("meta"), SimpleNamespace()
-    vars(owner).update(kept(gpu), lazy=torch.ones(1, device=gpu), net=torch.nn.BatchNorm1d(1, device=gpu))
-    paths = devices.paths_on(gpu, attributes.walk({"module": owner}))
-    owner = SimpleNamespace(lazy=torch.ones(1))
-    with devices.returning_to(gpu, {"module": owner}, paths):
-        vars(owner).update(kept("cpu"), net=torch.nn.BatchNorm1d(1))
-    assert (owner.one.device, owner.one.requires_grad, owner.one.is_leaf, owner.one is owner.twin) == (gpu, *[True] * 3)
-    assert [each.device.type for each in owner.many.values()] == ["meta"] * count + ["cpu"]
-    assert {each.device.type for each in (owner.lazy, *owner.net.state_dict().values())} == {"cpu"}
+    was_moved = load(make, owner := SimpleNamespace())
+    assert [was_moved(each) for each in (*owner.learned, *owner.many.values())] == [True] * (count + 1) + [False]
+    assert not any(map(was_moved, (owner.net.weight, owner.net.running_mean)))
+
+
+def test_a_tensor_that_the_load_leaves_alone_is_not_moved():
+    lazy = ones(1)
+    was_moved = load(lambda: {"lazy": lazy if ones().is_cpu else ones(1)}, SimpleNamespace(lazy=lazy))
+    assert not was_moved(lazy)
+
+
+def test_the_views_of_a_moved_tensor_still_share_its_memory():
+    def make():
+        flat = ones(6).cumsum(0)
+        hidden = deque([flat.view(2, 3).T[1:], flat.detach()])
+        return {"flat": flat, "parts": list(flat.split(3)), "hidden": hidden}
+
+    was_moved = load(make, owner := SimpleNamespace())
+    owner.flat.mul_(10)
+    assert was_moved(owner.flat)
+    assert [each.tolist() for each in owner.parts] == [[10, 20, 30], [40, 50, 60]]
+    assert [each.tolist() for each in owner.hidden] == [[[20, 50], [30, 60]], owner.flat.tolist()]
+
+
+def test_a_moved_tensor_is_still_trained_by_its_optimizer():
+    def make():
+        optimizer = torch.optim.SGD([scale := ones(requires_grad=True)], lr=0.25)
+        optimizer.register_load_state_dict_post_hook(reloaded.append)
+        return {"scale": scale, "optimizer": optimizer}
+
+    reloaded = []
+    was_moved = load(make, owner := SimpleNamespace())
+    owner.scale.backward()
+    owner.optimizer.step()
+    assert (was_moved(owner.scale), owner.scale.item(), reloaded) == (True, 0.75, [owner.optimizer])
+
+
+def test_tensors_of_unusual_kinds_keep_their_values_in_a_move():
+    kinds = [torch.eye(2).to_sparse(), torch.tensor([1j]).conj(), torch.empty(0, 2), torch.ones(1).expand(3) > 0]
+    kinds += [torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8), torch.ones(2, dtype=torch.bfloat16)]
+    before, owner = [*map(repr, kinds)], SimpleNamespace()
+    with devices.returning_to(torch.device("cpu"), {"module": owner}, [("module", "kinds", n) for n in range(6)]):
+        owner.kinds = kinds
+    assert [*map(repr, owner.kinds)] == before
+
+
+def test_the_search_for_loaded_tensors_adds_no_key_to_a_defaultdict():
+    owner = SimpleNamespace(outputs=defaultdict(list))
+    with devices.returning_to(GPU, {"module": owner}, [("module", "outputs", "loss", 0)]):
+        pass
+    assert owner.outputs == {}

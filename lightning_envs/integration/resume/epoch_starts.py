@@ -109,13 +109,14 @@ class EpochStarts:
     def put_back(self, state: dict[str, Any]) -> list[str]:
         script, lost = Script(self._trainer), []
         for path, value in state["values"].items():
-            is_filled = Change(*state["changes"][path]).is_in_place and plain.fill(_value(script, path), value)
+            is_in_place = Change(*state["changes"][path]).is_in_place
+            is_filled = is_in_place and plain.fill(attributes.find(script.roots, path), value)
             lost += [path] * (not (is_filled or attributes.put(script.roots, path, value)))
         for path, value in state["parts"]:
-            if not plain.fill(_value(script, path), value):
+            if not plain.fill(attributes.find(script.roots, path), value):
                 attributes.put(script.roots, path, value)
         for path, saved in state["states"].items():
-            if is_stateful(holder := _value(script, path)):
+            if is_stateful(holder := attributes.find(script.roots, path)):
                 holder.load_state_dict(saved)
         lost += [path for path, shape in state["others"].items() if _shape(script, path) != shape]
         return [f"{HOOK} set {'.'.join(map(str, path))}, which could not be set again" for path in lost[:3]]
@@ -134,16 +135,9 @@ def _is_within(path: Path, outer: set[Path]) -> bool:
     return any(path[:end] in outer for end in range(2, len(path)))
 
 
-def _value(script: Script, path: Path) -> Any:
-    try:
-        return attributes.get(script.roots, path)
-    except LookupError:
-        return None
-
-
 def _stateful_holder(script: Script, path: Path) -> Path | None:
     """The path of another library's object, such as a scheduler, that can save what changed in it."""
-    holders = ((path[:end], _value(script, path[:end])) for end in range(2, len(path)))
+    holders = ((path[:end], attributes.find(script.roots, path[:end])) for end in range(2, len(path)))
     # The checkpoint has the optimizers.
     torchs = (torch.nn.Module, torch.optim.Optimizer)
     return next((outer for outer, holder in holders if is_stateful(holder) and not isinstance(holder, torchs)), None)
@@ -151,7 +145,7 @@ def _stateful_holder(script: Script, path: Path) -> Path | None:
 
 def _shape(script: Script, path: Path) -> tuple[str, int | None]:
     """Enough to tell whether calling the hook again has rebuilt the value."""
-    value = _value(script, path)
+    value = attributes.find(script.roots, path)
     if type(value) in (list, dict):
         return type(value).__name__, len(value)
     return type(value).__name__, None if type(value) is float else plain.checksum(value)

@@ -27,23 +27,25 @@ class Rewind:
         self._numbers = {slot.path: slot.value for slot in slots if isinstance(slot.value, int | float)}
         self._lengths = [(slot.value, len(slot.value)) for slot in slots if type(slot.value) is list]
         self._openers = [owner for owner in script.owners.values() if callbacks.overrides(owner, *_CLOSING)]
+        # Batches may change them too, as they do a quantizer's.
+        buffers = model_state.small_buffers(trainer.lightning_module)
+        self._buffers = {name: (each, each.detach().clone()) for name, each in buffers.items()}
+        self._buffer_names = {name for name, _ in trainer.lightning_module.named_buffers()}
         # At the first batch DDP replaces them with rank 0's, which is no hook's doing.
-        is_replaced = not trainer.is_global_zero and model_state.will_share_buffers(trainer.strategy.model)
-        buffers = model_state.small_buffers(trainer.lightning_module) if is_replaced and self._openers else {}
-        self._buffers = {name: each.clone() for name, each in buffers.items()}
+        self._is_replaced = not trainer.is_global_zero and model_state.will_share_buffers(trainer.strategy.model)
         self._weights = self._samples()
 
     def undo(self, guard: Guard) -> list[str]:
         """Return what could not be undone. All ranks call this."""
-        is_whole = self._swap_back(guard)
-        model_state.set_buffers(self._trainer.lightning_module, self._buffers)
+        self._swap_back(guard)
+        model_state.put_buffers_back(self._trainer.lightning_module, self._buffers)
         for path, value in self._numbers.items():
             attributes.put(self._roots, path, value)
         for items, length in self._lengths:
             del items[length:]
-        return [] if is_whole else ["the hooks of the validation that was cut short had changed the weights"]
+        return [] if self._has_its_weights() else ["the validation that was cut short had changed the weights"]
 
-    def _swap_back(self, guard: Guard) -> bool:
+    def _swap_back(self, guard: Guard) -> None:
         """Hooks may have put other weights in the model, such as averaged ones. Call no more of them than it takes."""
         closing = [
             (owner, close)
@@ -54,14 +56,18 @@ class Rewind:
         ]
         for owner, hook in closing:
             if guard.by_rank_zero("the weights after a validation", self._has_its_weights(), all):
-                return True
+                return
             # It may fail on the results of half a validation, and the next may be the one that matters.
             with contextlib.suppress(Exception), loggers.muted(self._trainer.loggers), torch.no_grad():
                 callbacks.call(self._trainer, owner, hook)
-        return self._has_its_weights()
 
     def _has_its_weights(self) -> bool:
         return plain.checksum(self._samples()) == plain.checksum(self._weights)
 
     def _samples(self) -> list[torch.Tensor]:
-        return model_state.samples(self._trainer.lightning_module, but=self._buffers) if self._openers else []
+        return model_state.samples(self._trainer.lightning_module, self._is_watched)
+
+    def _is_watched(self, name: str) -> bool:
+        if self._openers:
+            return not (self._is_replaced and name in self._buffers)
+        return name in self._buffer_names and not self._is_replaced

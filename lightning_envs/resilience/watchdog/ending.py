@@ -17,7 +17,7 @@ from lightning_envs.resilience.watchdog.peers import FROZEN, UNREACHABLE
 from lightning_envs.schedulers.base import Scheduler
 
 # A slow controller may take most of it over a requeue.
-MOST_SECONDS = 150.0
+MOST_SECONDS = 180.0
 _STATUS = 1
 _SECONDS_FOR_THE_SCHEDULER = 10.0
 
