@@ -4,7 +4,7 @@ import contextlib
 import gc
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.optim import Optimizer
@@ -14,7 +14,7 @@ from lightning_envs.resilience.attributes import Path, Roots, Slot
 
 _CPU = torch.device("cpu")
 _TENSORS = (torch.Tensor, torch.nn.Parameter)
-_Memory = torch.UntypedStorage | torch.Tensor
+_TAKE_STORAGES = ("cpu", "cuda")
 
 
 def paths_on(device: torch.device, slots: Iterable[Slot]) -> list[Path]:
@@ -26,46 +26,54 @@ def paths_on(device: torch.device, slots: Iterable[Slot]) -> list[Path]:
 
 
 @contextlib.contextmanager
-def returning_to(device: torch.device, roots: Roots, paths: list[Path]) -> Iterator[None]:
+def returning_to(device: torch.device, roots: Roots, slots: Iterable[Slot], paths: list[Path]) -> Iterator[None]:
     """Surround a load. What it leaves alone stays where it is, since the script may act on finding it there."""
     before = [attributes.peek(roots, path) for path in paths]
+    # A slice of a dataset must not take the dataset along.
+    older = {_storage(slot.value) for slot in slots}
     yield
-    after = (attributes.peek(roots, path) for path in paths)
-    if loaded := [new for old, new in zip(before, after, strict=True) if new is not old and _is_on(_CPU, new)]:
-        _move(loaded, device)
+    after = ((path, old, attributes.peek(roots, path)) for path, old in zip(paths, before, strict=True))
+    loaded = {path: new for path, old, new in after if new is not old and _is_on(_CPU, new)}
+    storages = map(_storage, loaded.values() if device.type in _TAKE_STORAGES else ())
+    own = {each for each in storages if each is not None and each not in older}
+    # A parameter that was there before is a module's, and a copy would not be trained.
+    others = {each for each in loaded.values() if type(each) is torch.Tensor and _storage(each) not in own}
+    copies = {each: _copy(each, device) for each in others}
+    for path, tensor in loaded.items():
+        if tensor in copies:
+            attributes.put(roots, path, copies[tensor])
+    if own:
+        _move(own, device)
 
 
-def _move(tensors: list[torch.Tensor], device: torch.device) -> None:
-    """In place, and with their views and optimizers. A hook may have left those anywhere, as in a closure."""
-    alive = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor | Optimizer)]
-    memories = {_memory(each) for each in tensors}
-    moving = {each for each in (*tensors, *alive) if _is_on(_CPU, each) and _memory(each) in memories}
-    copies = {each: _copy(each, device) for each in memories}
+def _copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
+
+
+def _move(storages: set[torch.UntypedStorage], device: torch.device) -> None:
+    """In place, for all their tensors and those tensors' optimizers. A hook may have left them anywhere."""
+    copies: dict[object, Any] = {
+        each: _copy(torch.empty(0, dtype=torch.uint8, device=_CPU).set_(each), device).untyped_storage()
+        for each in storages
+    }
+    alive: list[Any] = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor | Optimizer)]
+    moving = {each for each in alive if _storage(each) in copies}
     for tensor in moving:
-        copy = copies[_memory(tensor)]
-        if isinstance(copy, torch.UntypedStorage):
-            empty = torch.empty(0, dtype=tensor.dtype, device=device)
-            copy = empty.set_(copy, tensor.storage_offset(), tensor.shape, tensor.stride())
-        tensor.data = copy
+        empty = torch.empty(0, dtype=tensor.dtype, device=device)
+        tensor.data = empty.set_(copies[_storage(tensor)], tensor.storage_offset(), tensor.shape, tensor.stride())
     for optimizer in (each for each in alive if isinstance(each, Optimizer)):
         if any(moving.intersection(group["params"]) for group in vars(optimizer).get("param_groups", ())):
             # This puts its state where its parameters are.
             optimizer.load_state_dict(optimizer.state_dict())
 
 
-def _memory(tensor: torch.Tensor) -> _Memory:
-    """What it has in common with its views. The tensor itself, if a storage and strides do not describe it."""
+def _storage(value: Any) -> torch.UntypedStorage | None:
+    """Of a tensor on the CPU that a storage and strides describe."""
     # A sparse tensor has no storage, and neither has one that a function transform has wrapped.
     with contextlib.suppress(RuntimeError):
-        if not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()):
-            return tensor.untyped_storage()
-    return tensor
-
-
-def _copy(memory: _Memory, device: torch.device) -> _Memory:
-    if isinstance(memory, torch.Tensor):
-        return memory.detach().to(device, copy=True)
-    return torch.empty(0, dtype=torch.uint8, device=_CPU).set_(memory).to(device, copy=True).untyped_storage()
+        if _is_on(_CPU, value) and not (value.is_quantized or value.is_nested or value.is_conj() or value.is_neg()):
+            return cast(torch.UntypedStorage, value.untyped_storage())
+    return None
 
 
 def _tensors_at(slot: Slot, device: torch.device) -> list[Path]:

@@ -71,17 +71,6 @@ def set_buffers(model: torch.nn.Module, saved: dict[str, torch.Tensor]) -> None:
             plain.fill(buffer, saved[name])
 
 
-def put_buffers_back(model: torch.nn.Module, kept: dict[str, tuple[torch.Tensor, torch.Tensor]]) -> None:
-    """Each is a buffer and its former value. What has been put in its place may be a view of anything."""
-    for name, now in list(model.named_buffers()):
-        if name in kept:
-            buffer, value = kept[name]
-            plain.fill(buffer, value)
-            if now is not buffer:
-                owner, _, attribute = name.rpartition(".")
-                setattr(model.get_submodule(owner), attribute, buffer)
-
-
 def has_cudnn_dropout(model: torch.nn.Module) -> bool:
     """cuDNN keeps a random state of its own for the dropout between an RNN's layers, which torch does not show."""
     layers = (each for each in model.modules() if isinstance(each, torch.nn.RNNBase))

@@ -5,11 +5,14 @@ from collections import defaultdict, deque
 from types import SimpleNamespace
 
 import pytest
+import pytorch_lightning as pl
 import torch
 
 from lightning_envs.resilience import attributes, devices, plain
 from lightning_envs.resilience.randomness import Generators
+from tests.resumes.attempts import in_peace, interrupted
 from tests.resumes.hooked import flaws
+from tests.resumes.test_hooks_and_logs import at_batches, fit
 from tests.resumes.test_stopping import Model, interrupt, train
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -66,7 +69,7 @@ def load(make, owner):
     """Let a load set what `make` returns. It was on the meta device at the save, and is moved by a copy on the CPU."""
     with torch.device("meta"):
         paths = devices.paths_on(torch.device("meta"), attributes.walk({"module": SimpleNamespace(**make())}))
-    with devices.returning_to(torch.device("cpu"), {"module": owner}, paths):
+    with devices.returning_to(torch.device("cpu"), {"module": owner}, attributes.walk({"module": owner}), paths):
         vars(owner).update(make())
         tensors = [each for each in gc.get_objects() if plain.is_dense(each) and each.dtype is torch.float64]
         # Held, so that no copy gets the same address.
@@ -108,6 +111,44 @@ def test_the_views_of_a_moved_tensor_still_share_its_memory():
     assert [each.tolist() for each in owner.hidden] == [[[20, 50], [30, 60]], owner.flat.tolist()]
 
 
+def test_a_slice_of_the_scripts_data_is_moved_alone():
+    owner = SimpleNamespace(data=(data := ones(6).cumsum(0)))
+    was_moved = load(lambda: {"fixed": data[1:3] if ones().is_cpu else ones(2)}, owner)
+    assert (was_moved(data), owner.fixed.tolist(), owner.fixed.untyped_storage().nbytes()) == (False, [2, 3], 16)
+
+
+def test_a_list_of_the_modules_parameters_still_holds_them():
+    owner = SimpleNamespace(net=(net := torch.nn.Linear(1, 1)))
+    load(lambda: {"frozen": [net.weight if ones().is_cpu else torch.nn.Parameter(ones(1))]}, owner)
+    assert owner.frozen[0] is net.weight
+
+
+def test_a_resumed_fit_moves_what_a_callback_has_loaded(monkeypatch):
+    class Average(pl.Callback):
+        flat = None
+
+        def on_train_batch_end(self, trainer, module, *_):
+            if self.flat is None:
+                self.load_state_dict({"flat": torch.zeros(2)})
+            self.flat += module.first.weight.item()
+            module.first.bias.data += self.parts[1] / 100
+
+        def state_dict(self):
+            return {"flat": self.flat}
+
+        def load_state_dict(self, state):
+            self.flat, self.parts = state["flat"], list(state["flat"].split(1))
+            loads.append((self.flat, self.flat.untyped_storage()))
+
+    def script(clock):
+        return fit(clock, Average())
+
+    loads = []
+    monkeypatch.setattr(devices, "paths_on", lambda _, slots: [s.path for s in slots if s.path[-1] == "flat"])
+    assert interrupted(script, at_batches(3)) == (in_peace(script), 1)
+    assert [tensor.data_ptr() != was.data_ptr() for tensor, was in loads] == [False, True, False]
+
+
 def test_a_moved_tensor_is_still_trained_by_its_optimizer():
     def make():
         optimizer = torch.optim.SGD([scale := ones(requires_grad=True)], lr=0.25)
@@ -125,13 +166,13 @@ def test_tensors_of_unusual_kinds_keep_their_values_in_a_move():
     kinds = [torch.eye(2).to_sparse(), torch.tensor([1j]).conj(), torch.empty(0, 2), torch.ones(1).expand(3) > 0]
     kinds += [torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8), torch.ones(2, dtype=torch.bfloat16)]
     before, owner = [*map(repr, kinds)], SimpleNamespace()
-    with devices.returning_to(torch.device("cpu"), {"module": owner}, [("module", "kinds", n) for n in range(6)]):
+    with devices.returning_to(torch.device("cpu"), {"module": owner}, (), [("module", "kinds", n) for n in range(6)]):
         owner.kinds = kinds
     assert [*map(repr, owner.kinds)] == before
 
 
 def test_the_search_for_loaded_tensors_adds_no_key_to_a_defaultdict():
     owner = SimpleNamespace(outputs=defaultdict(list))
-    with devices.returning_to(GPU, {"module": owner}, [("module", "outputs", "loss", 0)]):
+    with devices.returning_to(GPU, {"module": owner}, (), [("module", "outputs", "loss", 0)]):
         pass
     assert owner.outputs == {}

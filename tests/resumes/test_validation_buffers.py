@@ -44,6 +44,18 @@ class Aliasing(Counting):
         self.seen = self.first.bias.detach().abs() if index == 2 else self.first.bias.detach()
 
 
+class Swapping(Counting):
+    def validation_step(self, batch, index):
+        self.seen.data, self.first.bias.data = self.first.bias.data, torch.ones(1)
+        self.first.bias.data = self.seen.data
+
+
+class Resizing(Counting):
+    def validation_step(self, batch, index):
+        if not self.trainer.sanity_checking:
+            self.seen.resize_(len(self.seen) + 1).fill_(len(self.seen))
+
+
 def cut_short(model, *callbacks):
     def script(clock):
         return fit(clock, *callbacks, model=model)
@@ -53,17 +65,21 @@ def cut_short(model, *callbacks):
     return weights == in_peace(script)
 
 
-@pytest.mark.parametrize("model", [Quantized, Counting, Aliasing])
+@pytest.mark.parametrize("model", [Quantized, Counting, Aliasing, Swapping, Resizing])
 def test_small_buffers_get_their_values_back(messages, model):
     assert (cut_short(model), flaws(messages)) == (True, [])
 
 
-def test_so_they_do_in_a_script_with_validation_hooks(messages):
+@pytest.mark.parametrize("model", [Quantized, Counting])
+def test_no_closing_hook_is_called_for_them(messages, model):
     class Opening(pl.Callback):
         def on_validation_start(self, *_):
             pass
 
-    assert (cut_short(Quantized, Opening()), flaws(messages)) == (True, [])
+        def on_validation_end(self, trainer, module):
+            trainer.optimizers[0].param_groups[0]["lr"] *= 0.5
+
+    assert (cut_short(model, Opening()), flaws(messages)) == (True, [])
 
 
 def test_a_large_buffer_that_has_changed_is_said(messages):

@@ -115,9 +115,10 @@ class _Exact(Resumption):
             super().restore_modules(restore, early_hooks)
 
     def _returning_tensors(self) -> AbstractContextManager[None]:
-        trainer = self._trainer
-        roots = {**callbacks.owners(trainer), "data module": trainer.datamodule}
-        return devices.returning_to(trainer.strategy.root_device, roots, self._state.get("on_device", []))
+        if not (paths := self._state.get("on_device")):
+            return nullcontext()
+        script = Script(self._trainer)
+        return devices.returning_to(self._trainer.strategy.root_device, script.roots, script.slots, paths)
 
     def restore_optimizers(self, restore: Callable[[], None]) -> None:
         """Groups that a hook added are not there yet, and the hook may be about to add them again."""

@@ -9,6 +9,7 @@ from lightning_envs.integration.compat import callbacks, loggers
 from lightning_envs.integration.resume.script import Script
 from lightning_envs.resilience import attributes, model_state, plain
 from lightning_envs.resilience.guard import Guard
+from lightning_envs.resilience.small_buffers import SmallBuffers
 
 _CLOSING = {
     "on_validation_epoch_start": "on_validation_epoch_end",
@@ -27,18 +28,17 @@ class Rewind:
         self._numbers = {slot.path: slot.value for slot in slots if isinstance(slot.value, int | float)}
         self._lengths = [(slot.value, len(slot.value)) for slot in slots if type(slot.value) is list]
         self._openers = [owner for owner in script.owners.values() if callbacks.overrides(owner, *_CLOSING)]
-        # Batches may change them too, as they do a quantizer's.
-        buffers = model_state.small_buffers(trainer.lightning_module)
-        self._buffers = {name: (each, each.detach().clone()) for name, each in buffers.items()}
-        self._buffer_names = {name for name, _ in trainer.lightning_module.named_buffers()}
-        # At the first batch DDP replaces them with rank 0's, which is no hook's doing.
+        # Batches may change buffers too, as they do a quantizer's.
+        self._small = SmallBuffers(trainer.lightning_module)
+        self._large = {name for name, _ in trainer.lightning_module.named_buffers()} - self._small.names
+        # At the first batch DDP replaces a rank's buffers with rank 0's. Only a hook could want them back.
         self._is_replaced = not trainer.is_global_zero and model_state.will_share_buffers(trainer.strategy.model)
         self._weights = self._samples()
 
     def undo(self, guard: Guard) -> list[str]:
         """Return what could not be undone. All ranks call this."""
         self._swap_back(guard)
-        model_state.put_buffers_back(self._trainer.lightning_module, self._buffers)
+        self._small.put_back()
         for path, value in self._numbers.items():
             attributes.put(self._roots, path, value)
         for items, length in self._lengths:
@@ -65,9 +65,9 @@ class Rewind:
         return plain.checksum(self._samples()) == plain.checksum(self._weights)
 
     def _samples(self) -> list[torch.Tensor]:
-        return model_state.samples(self._trainer.lightning_module, self._is_watched)
-
-    def _is_watched(self, name: str) -> bool:
+        """Small buffers can be put back, so they are no reason to call a hook on half a validation."""
+        module = self._trainer.lightning_module
         if self._openers:
-            return not (self._is_replaced and name in self._buffers)
-        return name in self._buffer_names and not self._is_replaced
+            small = self._small.names.union(model_state.small_buffers(module))
+            return model_state.samples(module, lambda name: name not in small)
+        return [] if self._is_replaced else model_state.samples(module, self._large.__contains__)
