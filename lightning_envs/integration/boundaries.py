@@ -61,11 +61,12 @@ class Boundaries:
     def run_validation(self, run: Callable[[], Any]) -> Any:
         recording = self._fit.recording
         self._loader, self._validation_batches, self.is_validating = self._batch, 0, True
-        recording.enter_validation()
+        watching = recording.enter_validation()
         # Already now: the other ranks must know of one whose hooks or workers are slow to start.
         self._fit.guard.enter_stretch(self._loader + _A_LOADER)
         try:
-            return run()
+            with watching:
+                return run()
         except _Stop:
             recording.rewind_validation()
             self._trainer.training = True

@@ -15,6 +15,7 @@ import torch
 from torch import serialization
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.prune import BasePruningMethod
+from torch.optim.lr_scheduler import ChainedScheduler, SequentialLR
 from torch.utils.data import DataLoader, _utils, dataloader, get_worker_info
 
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")
@@ -307,6 +308,10 @@ def unsaved_buffers(model: torch.nn.Module) -> set[str]:
         for prefix, module in model.named_modules()
         for name in getattr(module, "_non_persistent_buffers_set", ())
     }
+
+
+def inner_schedulers(scheduler: object) -> list[Any]:
+    return list(scheduler._schedulers) if isinstance(scheduler, SequentialLR | ChainedScheduler) else []
 
 
 def pruned_names(module: torch.nn.Module) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from lightning_envs.integration.compat.patching import inherits, shadowing
+from lightning_envs.integration.compat.patching import inherits, standing_in
 
 _OF_MODEL_CHECKPOINT = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
 # Lightning forgets these if the folder has changed.
@@ -55,7 +55,7 @@ def call(trainer: Any, owner: Any, hook: str) -> None:
 def around_each(trainer: Any, hook: str, around: Callable[[Any], AbstractContextManager[None]]) -> Iterator[None]:
     """Surround each owner's call of the hook. Lightning tells its profiler of each, in their order."""
     profile = trainer.profiler.profile
-    waiting = [*(each for each in trainer.callbacks if callable(getattr(each, hook))), trainer.lightning_module]
+    waiting = [*(each for each in trainer.callbacks if callable(getattr(each, hook, None))), trainer.lightning_module]
 
     @contextlib.contextmanager
     def surround(action: str) -> Iterator[None]:
@@ -63,7 +63,7 @@ def around_each(trainer: Any, hook: str, around: Callable[[Any], AbstractContext
         with around(waiting.pop(0)) if is_next else contextlib.nullcontext(), profile(action):
             yield
 
-    with shadowing(trainer.profiler, "profile", surround):
+    with standing_in(trainer.profiler, "profile", surround):
         yield
 
 

@@ -4,10 +4,11 @@ import contextlib
 import math
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
-from lightning_envs.integration.compat.patching import inherits
+from lightning_envs.integration.compat.patching import inherits, standing_in
 
 
 def is_accumulating(trainer: Any) -> bool:
@@ -41,6 +42,18 @@ def set_batches_done(trainer: Any, count: int) -> None:
 def validation_batches_logged(trainer: Any) -> dict[int, int]:
     """By loader: the step that loggers are given for its next batch."""
     return dict(trainer.fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader)
+
+
+def around_opening_hooks(trainer: Any, around: Callable[[], Any]) -> AbstractContextManager[None]:
+    """Surround the hooks with which a validation begins. `around` makes a context manager."""
+    val_loop = trainer.fit_loop.epoch_loop.val_loop
+    start = val_loop.on_run_start
+
+    def surrounded() -> None:
+        with around():
+            start()
+
+    return standing_in(val_loop, "on_run_start", surrounded)
 
 
 def progress(trainer: Any) -> dict[str, Any]:

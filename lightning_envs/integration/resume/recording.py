@@ -53,9 +53,11 @@ class Recording:
             return True
         return self.data.is_checked or bool(trainer.num_training_batches <= trainer.accumulate_grad_batches)
 
-    def enter_validation(self) -> None:
+    def enter_validation(self) -> contextlib.AbstractContextManager[None]:
+        """Surround the validation with the result."""
         script = Script(self._trainer)
         self._before_validation = self._moment(script), Rewind(self._trainer, script)
+        return loops.around_opening_hooks(self._trainer, self._before_validation[1].swaps.watching)
 
     def leave_validation(self) -> None:
         self._before_validation, self.validation_logged = None, {}

@@ -1,21 +1,16 @@
 """Leave a validation early, as if it had not begun. It is run again after the restart."""
 
-import contextlib
 from typing import Any
 
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
-from lightning_envs.integration.compat import callbacks, loggers
 from lightning_envs.integration.resume.script import Script
-from lightning_envs.resilience import attributes, model_state, plain
+from lightning_envs.integration.resume.swaps import Swaps
+from lightning_envs.resilience import attributes, model_state, plain, torch_internals
 from lightning_envs.resilience.guard import Guard
+from lightning_envs.resilience.schedules import Schedules
 from lightning_envs.resilience.small_buffers import SmallBuffers
-
-_CLOSING = {
-    "on_validation_epoch_start": "on_validation_epoch_end",
-    "on_validation_start": "on_validation_end",
-    "on_validation_model_eval": "on_validation_model_train",
-}
 
 
 class Rewind:
@@ -27,7 +22,10 @@ class Rewind:
         slots = [slot for slot in script.slots if slot.is_writable and slot.path[0] in script.owners]
         self._numbers = {slot.path: slot.value for slot in slots if isinstance(slot.value, int | float)}
         self._lengths = [(slot.value, len(slot.value)) for slot in slots if type(slot.value) is list]
-        self._openers = [owner for owner in script.owners.values() if callbacks.overrides(owner, *_CLOSING)]
+        schedulers = [slot.value for slot in script.slots if issubclass(type(slot.value), LRScheduler)]
+        schedulers += [config.scheduler for config in trainer.lr_scheduler_configs]
+        self._schedules = Schedules(trainer.optimizers, schedulers)
+        self.swaps = Swaps(trainer, script)
         # Batches may change buffers too, as they do a quantizer's.
         self._small = SmallBuffers(trainer.lightning_module)
         self._large = {name for name, _ in trainer.lightning_module.named_buffers()} - self._small.names
@@ -37,37 +35,23 @@ class Rewind:
 
     def undo(self, guard: Guard) -> list[str]:
         """Return what could not be undone. All ranks call this."""
-        self._swap_back(guard)
+        self.swaps.undo(guard, self._has_its_weights)
         self._small.put_back()
+        self._schedules.put_back()
         for path, value in self._numbers.items():
             attributes.put(self._roots, path, value)
         for items, length in self._lengths:
             del items[length:]
         return [] if self._has_its_weights() else ["the validation that was cut short had changed the weights"]
 
-    def _swap_back(self, guard: Guard) -> None:
-        """Hooks may have put other weights in the model, such as averaged ones. Call no more of them than it takes."""
-        closing = [
-            (owner, close)
-            for mirrors in (True, False)
-            for opening, close in _CLOSING.items()
-            for owner in self._openers
-            if callbacks.overrides(owner, close) and callbacks.overrides(owner, opening) == mirrors
-        ]
-        for owner, hook in closing:
-            if guard.by_rank_zero("the weights after a validation", self._has_its_weights(), all):
-                return
-            # It may fail on the results of half a validation, and the next may be the one that matters.
-            with contextlib.suppress(Exception), loggers.muted(self._trainer.loggers), torch.no_grad():
-                callbacks.call(self._trainer, owner, hook)
-
     def _has_its_weights(self) -> bool:
         return plain.checksum(self._samples()) == plain.checksum(self._weights)
 
     def _samples(self) -> list[torch.Tensor]:
-        """Small buffers can be put back, so they are no reason to call a hook on half a validation."""
+        """Small buffers can be put back, and a new cache is made again. Neither is a reason to try closing hooks."""
         module = self._trainer.lightning_module
-        if self._openers:
-            small = self._small.names.union(model_state.small_buffers(module))
-            return model_state.samples(module, lambda name: name not in small)
+        if self.swaps.openers:
+            caches = set(torch_internals.unsaved_buffers(module)) - self._large
+            ignored = self._small.names.union(model_state.small_buffers(module), caches)
+            return model_state.samples(module, lambda name: name not in ignored)
         return [] if self._is_replaced else model_state.samples(module, self._large.__contains__)
