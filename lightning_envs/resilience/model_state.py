@@ -71,6 +71,15 @@ def set_buffers(model: torch.nn.Module, saved: dict[str, torch.Tensor]) -> None:
             plain.fill(buffer, saved[name])
 
 
+def make_buffers_writable(model: torch.nn.Module) -> None:
+    """No load can fill a buffer that was made in inference mode, as in a `validate` before the fit."""
+    copies = {each: each.clone() for each in model.buffers() if plain.is_dense(each) and each.is_inference()}
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if buffer in copies:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, copies[buffer])
+
+
 def has_cudnn_dropout(model: torch.nn.Module) -> bool:
     """cuDNN keeps a random state of its own for the dropout between an RNN's layers, which torch does not show."""
     layers = (each for each in model.modules() if isinstance(each, torch.nn.RNNBase))

@@ -4,8 +4,8 @@ import pytest
 import pytorch_lightning as pl
 import torch
 
-from tests.resumes.attempts import Clock, in_peace, interrupted
-from tests.resumes.test_hooks_and_logs import Model, fit, flaws
+from tests.resumes.attempts import QUIET, Clock, in_peace, interrupted
+from tests.resumes.test_hooks_and_logs import Model, at_batches, fit, flaws
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*(LeafSpec|quantization)")
 
@@ -85,3 +85,18 @@ def test_no_closing_hook_is_called_for_them(messages, model):
 def test_a_large_buffer_that_has_changed_is_said(messages):
     assert not cut_short(Large)
     assert ["cut short had changed the weights" in each for each in flaws(messages)] == [True]
+
+
+def test_a_buffer_that_a_validation_before_the_fit_has_replaced_is_loaded(messages):
+    class Replacing(Counting):
+        def validation_step(self, batch, index):
+            self.seen = self.seen + 1
+
+    def validated():
+        pl.Trainer(**QUIET).validate(module := Replacing(), verbose=False)
+        return module
+
+    def script(clock):
+        return fit(clock, model=validated)
+
+    assert (interrupted(script, at_batches(6)), flaws(messages)) == ((in_peace(script), 1), [])

@@ -45,6 +45,7 @@ class Resumption:
 
     def restore_modules(self, restore: Callable[[], None], early_hooks: EarlyHooks) -> None:
         has_optimizers = bool(self._trainer.optimizers)
+        model_state.make_buffers_writable(self._trainer.lightning_module)
         with (
             model_state.keeping_parameters(self._trainer.lightning_module) if has_optimizers else nullcontext(),
             bases.loading(self._trainer, self._guard, self._save) as load,
