@@ -7,13 +7,16 @@ import torch
 
 from lightning_envs.resilience import model_state, torch_internals
 
+# Other settings may describe the weights: a schedule-free optimizer notes there which of two forms they are in.
+_SCHEDULED = ("lr", "momentum", "betas", "weight_decay")
+
 
 class Schedules:
     """It calls none of the script's code, since it is made in runs that never save."""
 
     def __init__(self, optimizers: list[Any], schedulers: Iterable[Any]) -> None:
-        tables = [*model_state.groups_of(optimizers), *_tables(schedulers)]
-        self._kept = [(table, {key: _kept(value) for key, value in table.items()}) for table in tables]
+        self._kept = [(group, _copy(group, _SCHEDULED)) for group in model_state.groups_of(optimizers)]
+        self._kept += [(table, _copy(table, table)) for table in _tables(schedulers)]
 
     def put_back(self) -> None:
         for table, items in self._kept:
@@ -26,6 +29,9 @@ def _tables(schedulers: Iterable[Any]) -> Iterator[dict[str, Any]]:
         yield from _tables(torch_internals.inner_schedulers(scheduler))
 
 
-def _kept(value: Any) -> Any:
+def _copy(table: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
     """A rate that is a tensor is changed in place."""
-    return value.detach().clone() if type(value) is torch.Tensor and value.numel() == 1 else value
+    items = {key: table[key] for key in keys if key in table}
+    return items | {
+        key: each.clone() for key, each in items.items() if type(each) is torch.Tensor and each.numel() == 1
+    }

@@ -15,7 +15,6 @@ import torch
 from torch import serialization
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.prune import BasePruningMethod
-from torch.optim.lr_scheduler import ChainedScheduler, SequentialLR
 from torch.utils.data import DataLoader, _utils, dataloader, get_worker_info
 
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")
@@ -311,7 +310,7 @@ def unsaved_buffers(model: torch.nn.Module) -> set[str]:
 
 
 def inner_schedulers(scheduler: object) -> list[Any]:
-    return list(scheduler._schedulers) if isinstance(scheduler, SequentialLR | ChainedScheduler) else []
+    return list(getattr(scheduler, "_schedulers", None) or ())
 
 
 def pruned_names(module: torch.nn.Module) -> list[str]:

@@ -55,8 +55,9 @@ def test_a_long_validation_on_one_rank_is_cut_off_while_gradients_are_pending():
 
 
 @slow
-def test_a_slow_rank_need_not_catch_up_in_a_validation():
-    said = {"trainer": {**CPU, "limit_train_batches": 2, "max_epochs": 2}, "LONG": "all", "STASH": 1}
+@pytest.mark.parametrize("more", [{}, {"ONLOOKER": 1}], ids=["alike", "with a callback on rank 0 alone"])
+def test_a_slow_rank_need_not_catch_up_in_a_validation(more):
+    said = {"trainer": {**CPU, "limit_train_batches": 2, "max_epochs": 2}, "LONG": "all", "STASH": 1, **more}
     first = launch(2, stop="0 validation 3", **said)
     assert 2 < max(report.get("validated", 0) for report in first.reports) < 20
     last = launch(2, **said)

@@ -114,29 +114,23 @@ def test_a_hook_that_is_watched_may_pickle_the_profiler(hook):
     assert [each.profile.__self__ is each for each in copies] == [True] * 3
 
 
-def test_a_callback_that_swaps_only_small_buffers_gets_its_own_back(messages):
-    class Swapping(pl.Callback):
-        shift = torch.tensor([3.0])
+def test_an_optimizers_note_of_the_weights_form_is_left_alone(messages):
+    def in_form(form, factor):
+        def hook(module, *_):
+            group = module.trainer.optimizers[0].param_groups[0]
+            if group.get("form", "training") != form:
+                module.first.weight.data *= factor
+            group["form"] = form
 
-        def on_validation_start(self, trainer, module):
-            module.shift, self.shift = self.shift, module.shift
+        return hook
 
-        on_validation_end = on_validation_start
-
-        def on_train_epoch_end(self, trainer, module):
-            module.first.bias.data += self.shift / 100
-
-        def state_dict(self):
-            return {"shift": self.shift}
-
-        def load_state_dict(self, state):
-            self.shift = state["shift"]
-
-    assert_exact(messages, module={}, callback=Swapping)
+    forms = {"on_train_batch_start": in_form("training", 0.5), "on_validation_batch_start": in_form("scoring", 2)}
+    assert_exact(messages, module=forms | {"on_train_epoch_end": forms["on_train_batch_start"]})
 
 
-def test_a_module_that_clears_its_counters_is_not_closed(messages):
-    assert_exact(messages, module=hooks(EPOCH, ["clear"], ["count", "score"]))
+def test_a_hook_that_clears_counters_is_not_closed(messages):
+    counting = hooks(EPOCH, ["clear"], ["count", "score"])
+    assert_exact(messages, module=counting, callback=type("Counting", (pl.Callback,), counting))
 
 
 def test_a_new_cache_is_no_reason_to_close(messages):

@@ -14,6 +14,7 @@ HOW        a shell line that STOP runs in place of the signal, in the first atte
 PAUSE      seconds that each step takes
 STASH      a buffer that each rank moves, and that the hooks of a validation keep from DDP
 AVERAGES   a callback keeps tensors on the model's device, and does not move them when it loads them
+ONLOOKER   rank 0 alone has a callback with validation hooks
 NOISE      the model makes a generator on its device at the first batch
 RNN        the dropout of an LSTM, which the batch goes through first
 EVERY      a ModelCheckpoint saves at every so many steps
@@ -223,6 +224,9 @@ if __name__ == "__main__":
         options |= {"enable_checkpointing": True, "callbacks": [saving]}
     if "AVERAGES" in os.environ:
         options["callbacks"] = [*options.get("callbacks", ()), Averages()]
+    if "ONLOOKER" in os.environ and os.environ["RANK"] == "0":
+        hooks = dict.fromkeys(("on_validation_start", "on_validation_end"), lambda *_: None)
+        options["callbacks"] = [*options.get("callbacks", ()), pl.callbacks.LambdaCallback(**hooks)]
     trainer, model = pl.Trainer(**options), Model()
     trainer.fit(model, ckpt_path=os.environ.get("CKPT_PATH"))
     values = [getattr(each, "to_local", each.clone)().tolist() for each in model.state_dict().values()]

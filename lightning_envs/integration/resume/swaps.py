@@ -3,13 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
 
 from lightning_envs.integration.compat import callbacks, loggers
-from lightning_envs.integration.resume.script import Script
-from lightning_envs.resilience import model_state, plain
+from lightning_envs.resilience import plain
 from lightning_envs.resilience.guard import Guard
 
 # In the order in which Lightning calls the closing hooks.
@@ -22,51 +22,63 @@ _CLOSING = {
 Call = tuple[str, str]
 
 
+def openers(owners: dict[str, Any]) -> dict[str, Any]:
+    return {name: owner for name, owner in owners.items() if callbacks.overrides(owner, *_CLOSING)}
+
+
 class Swaps:
-    def __init__(self, trainer: Any, script: Script) -> None:
+    def __init__(self, trainer: Any, openers: dict[str, Any], sample: Callable[[], list[torch.Tensor]]) -> None:
         self._trainer = trainer
-        self.openers = {name: owner for name, owner in script.owners.items() if callbacks.overrides(owner, *_CLOSING)}
-        # They are compared only at a stop, since that waits for the GPU.
-        self._before_and_after: dict[Call, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+        self._openers = openers
+        self._sample = sample
+        # The first weights, and those after each call. They are compared only at a stop, since that waits for the GPU.
+        self._weights = [sample()]
+        self._calls: list[Call] = []
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Surround the opening hooks."""
         with contextlib.ExitStack() as stack:
-            for hook in _CLOSING if self.openers else ():
+            for hook in _CLOSING if self._openers else ():
                 watch = functools.partial(self._watching_one, hook)
                 stack.enter_context(callbacks.around_each(self._trainer, hook, watch))
             yield
 
     @contextlib.contextmanager
     def _watching_one(self, hook: str, owner: Any) -> Iterator[None]:
-        name = next((name for name, each in self.openers.items() if each is owner), None)
-        if name is None or not callbacks.overrides(owner, hook):
-            yield
-            return
-        module = self._trainer.lightning_module
-        # A module that sets its own small buffers is clearing its counters. A callback may hold the old values.
-        ignored = model_state.small_buffers(module) if owner is module else {}
-        before = model_state.samples(module, lambda each: each not in ignored)
         yield
-        self._before_and_after[name, hook] = before, model_state.samples(module, lambda each: each not in ignored)
+        for name, each in self._openers.items():
+            if each is owner and callbacks.overrides(owner, hook):
+                self._calls.append((name, hook))
+                self._weights.append(self._sample())
 
-    def undo(self, guard: Guard, has_its_weights: Callable[[], bool]) -> None:
-        """A closing hook sees half a validation, so call no more of them than it takes. All ranks call the same."""
-        own = [call for call, both in self._before_and_after.items() if len({*map(plain.checksum, both)}) > 1]
-        found = guard.by_rank_zero("the hooks that swapped", own, lambda lists: [c for each in lists for c in each])
-        swappers, mirrors = {name for name, _ in found}, {(name, _CLOSING[hook]) for name, hook in found}
+    def are_undone(self) -> bool:
+        return plain.checksum(self._sample()) == plain.checksum(self._weights[0])
 
-        def unlikeliness(call: Call) -> tuple[bool, ...]:
-            name, hook = call
-            opening = next(opening for opening, closing in _CLOSING.items() if closing == hook)
-            return call not in mirrors, name not in swappers, not callbacks.overrides(self.openers[name], opening)
-
-        calls = [(name, hook) for hook in _CLOSING.values() for name in self.openers]
-        calls = [(name, hook) for name, hook in calls if callbacks.overrides(self.openers[name], hook)]
-        for name, hook in sorted(calls, key=unlikeliness):
-            if (name, hook) not in mirrors and guard.by_rank_zero("the swapped weights", has_its_weights(), all):
+    def undo(self, guard: Guard) -> None:
+        """A closing hook sees half a validation, so call no more of them than it takes. All ranks call this."""
+        # A hook may hold a collective, and a rank may have callbacks that the others lack.
+        for name, hook in guard.by_rank_zero("the closing hooks", self._candidates(), _likeliest_first):
+            if guard.by_rank_zero("the weights after a validation", self.are_undone(), all):
                 return
-            # It may fail on the results of half a validation, and the next may be the one that matters.
-            with contextlib.suppress(Exception), loggers.muted(self._trainer.loggers), torch.no_grad():
-                callbacks.call(self._trainer, self.openers[name], hook)
+            if name in self._openers:
+                # It may fail on the results of half a validation, and the next may be the one that matters.
+                with contextlib.suppress(Exception), loggers.muted(self._trainer.loggers), torch.no_grad():
+                    callbacks.call(self._trainer, self._openers[name], hook)
+
+    def _candidates(self) -> list[tuple[list[bool], Call]]:
+        """The closing hooks, each with the reasons to doubt that it swaps back, the weightiest first."""
+        steps = zip(self._calls, pairwise(map(plain.checksum, self._weights)), strict=True)
+        swaps = {call for call, (before, after) in steps if before != after}
+        swappers = {name for name, _ in swaps}
+        return [
+            ([(name, opening) not in swaps, name not in swappers, (name, opening) not in self._calls], (name, closing))
+            for opening, closing in _CLOSING.items()
+            for name, owner in self._openers.items()
+            if callbacks.overrides(owner, closing)
+        ]
+
+
+def _likeliest_first(candidates_by_rank: list[Any]) -> list[Call]:
+    candidates = sorted(chain(*candidates_by_rank), key=lambda candidate: candidate[0])
+    return list(dict.fromkeys((name, hook) for _, (name, hook) in candidates))
